@@ -1,0 +1,1 @@
+"""The columnar layout of experience, and episode objects that view it."""

@@ -1,0 +1,38 @@
+"""Trees of arrays: dicts and tuples that mirror a Dict or Tuple space.
+
+These run several times per env step, where torch's general pytree functions would cost more than the work itself.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+Tree: TypeAlias = Any
+
+
+def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Apply `function` leaf by leaf. `tree` gives the structure; the others are looked up by its keys."""
+    if isinstance(tree, dict):
+        return {key: tree_map(function, item, *[other[key] for other in others]) for key, item in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(tree_map(function, item, *[other[i] for other in others]) for i, item in enumerate(tree))
+    return function(tree, *others)
+
+
+def leaves(tree: Tree) -> list[Any]:
+    if isinstance(tree, dict):
+        return [leaf for item in tree.values() for leaf in leaves(item)]
+    if isinstance(tree, tuple):
+        return [leaf for item in tree for leaf in leaves(item)]
+    return [tree]
+
+
+def assign(target: Tree, index: Any, source: Tree) -> None:
+    """`target[index] = source`, leaf by leaf."""
+    if isinstance(target, dict):
+        for key, item in target.items():
+            assign(item, index, source[key])
+    elif isinstance(target, tuple):
+        for item, value in zip(target, source, strict=True):
+            assign(item, index, value)
+    else:
+        target[index] = source
