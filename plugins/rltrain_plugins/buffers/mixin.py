@@ -1,0 +1,57 @@
+"""Mix-in replay: every new step is learnt from once, in a batch with replayed ones."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rltrain import setting
+
+from .replay import Batch, ReplayBuffer, ReplayConfig, require
+
+
+@dataclass(kw_only=True)
+class MixinConfig(ReplayConfig):
+    replay_ratio: float = setting(0.66, "The share of a batch that is replayed, not fresh.", at_least=0, at_most=1)
+
+
+_DEFAULT = MixinConfig()
+
+
+class MixinBuffer(ReplayBuffer):
+    """A batch starts with fresh steps, in order of arrival. If too few wait, it shrinks to keep the ratio."""
+
+    def __init__(self, *, replay_ratio: float = _DEFAULT.replay_ratio, **shared: Any) -> None:
+        require(0 <= replay_ratio <= 1, "replay_ratio", replay_ratio, "from 0 to 1")
+        super().__init__(**shared)
+        self.replay_ratio = replay_ratio
+        self._first_fresh = 0
+
+    def _sample(self) -> Batch:
+        first = max(self._first_fresh, self._ring.oldest)
+        waiting, wanted = self._ring.added - first, self.batch_size * (1 - self.replay_ratio)
+        if waiting >= wanted:
+            fresh = min(self._round(wanted), waiting)
+            replayed = self.batch_size - fresh
+        else:
+            fresh, replayed = waiting, self._round(waiting * self.replay_ratio / (1 - self.replay_ratio))
+        self._first_fresh = first + fresh
+        ids = np.concatenate([np.arange(first, first + fresh), self._draw_uniformly(replayed)])
+        return self._batch(ids[: self.batch_size])
+
+    def __iter__(self) -> Iterator[Batch]:
+        """A pass of replayed steps only: fresh ones come just once, so they could not fill a second pass."""
+        for _ in range(0, len(self), self.batch_size):
+            yield self._batch(self._draw_uniformly(self.batch_size))
+
+    def _round(self, value: float) -> int:
+        """Up or down at random, so that the mean is `value`."""
+        return int(value + self._random.random())
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"first_fresh": self._first_fresh}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._first_fresh = state["first_fresh"]

@@ -1,0 +1,92 @@
+"""Prioritized replay, proportional variant: Schaul et al. 2016."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from rltrain import Episodes, UserError, setting
+from rltrain.errors import NonFiniteError
+
+from .replay import Batch, ReplayBuffer, ReplayConfig, require
+from .sum_tree import SumTree
+
+if TYPE_CHECKING:
+    from rltrain import SingleAgentEpisode
+
+_LEAST_MASS, _MOST_MASS = 1e-150, 1e150  # no sum or ratio of masses between these overflows or vanishes
+
+
+@dataclass(kw_only=True)
+class PrioritizedConfig(ReplayConfig):
+    alpha: float = setting(0.6, "A step is drawn in proportion to priority ** alpha. 0 is uniform.", at_least=0)
+    beta: float = setting(0.4, "How far the weights undo that bias. 1 undoes it fully.", at_least=0, at_most=1)
+    eps: float = setting(1e-6, "Added to every priority, so that every step can be drawn.", above=0)
+
+
+_DEFAULT = PrioritizedConfig()
+
+
+class PrioritizedBuffer(ReplayBuffer):
+    """Draws step i with P(i) in proportion to its mass, (priority + eps) ** alpha, and weighs it (P(i) / P_min) ** -beta.
+
+    A new step gets the largest mass seen so far.
+    """
+
+    prioritized = True
+
+    def __init__(
+        self, *, alpha: float = _DEFAULT.alpha, beta: float = _DEFAULT.beta, eps: float = _DEFAULT.eps, **shared: Any
+    ) -> None:
+        require(0 <= alpha < math.inf, "alpha", alpha, "at least 0")
+        require(0 <= beta <= 1, "beta", beta, "from 0 to 1")
+        require(0 < eps < math.inf, "eps", eps, "above 0")
+        super().__init__(**shared)
+        self.alpha, self.beta, self.eps = alpha, beta, eps
+        self._tree = SumTree(self.capacity)
+        self._largest_mass = 1.0
+
+    def add(self, episodes: "Episodes | SingleAgentEpisode") -> None:
+        first = self._ring.added
+        super().add(episodes)
+        places = np.arange(max(first, self._ring.oldest), self._ring.added) % self.capacity
+        self._tree.assign(places, np.full(len(places), self._largest_mass))
+
+    def _sample(self) -> Batch:
+        places, ratios = self._tree.find(self._random.random(self.batch_size))
+        oldest = self._ring.oldest
+        return self._batch(oldest + (places - oldest) % self.capacity, (ratios**self.beta).astype(np.float32))
+
+    def update_priorities(self, *, index: Any, priority: Any) -> None:
+        """Set the priority, usually |TD error|, of the steps of a batch. Steps overwritten since are left out."""
+        ids, priorities = _flat(index), _flat(priority).astype(np.float64)
+        if len(ids) != len(priorities):
+            raise UserError(f"There are {len(ids)} indices but {len(priorities)} priorities. Give one for each index.")
+        if not len(ids):
+            return
+        if not math.isfinite(priorities.max()):
+            raise NonFiniteError(f"A priority is {priorities.max()}. Priorities must be finite: has the loss diverged?")
+        if priorities.min() < 0:
+            raise UserError(f"A priority is {priorities.min()}. Priorities cannot be negative: pass absolute values.")
+        if ids.dtype.kind not in "iu" or ids.max() >= self._ring.added:
+            raise UserError(f"Index {ids.max()} is not the id of a step. Pass the batch's 'index' as it came.")
+        stored = ids >= self._ring.oldest
+        masses = np.minimum(np.maximum((priorities[stored] + self.eps) ** self.alpha, _LEAST_MASS), _MOST_MASS)
+        self._tree.assign(ids[stored].astype(np.int64) % self.capacity, masses)
+        self._largest_mass = float(masses.max(initial=self._largest_mass))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"masses": self._tree.masses(len(self)), "largest_mass": self._largest_mass}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._tree, self._largest_mass = SumTree(self.capacity), state["largest_mass"]
+        self._tree.assign(np.arange(len(self)), np.array(state["masses"], np.float64))
+
+
+def _flat(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    return np.asarray(values).ravel()

@@ -1,0 +1,198 @@
+"""What the replay buffers share. They differ only in which steps they draw."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from numba import njit
+
+from rltrain import BatchSpec, Episodes, UserError, setting
+from rltrain.errors import unknown
+from rltrain.trees import Tree
+
+from .batches import BatchMaker, reach
+from .memory import check_fits, storage_directory
+from .plain import from_plain, to_plain
+from .ring import BYTES_PER_ROW, Ring
+from .rows import Rows
+
+if TYPE_CHECKING:
+    from rltrain import SingleAgentEpisode
+
+Batch = dict[str, Any]
+_STORAGES = ("memory", "disk")
+
+
+@dataclass(kw_only=True)
+class ReplayConfig:
+    capacity: int = setting(1_000_000, "Steps that can be sampled, summed over all envs.", at_least=1)
+    n_step: int = setting(1, "Rewards summed before the target bootstraps.", at_least=1)
+    storage: str = setting("memory", "With disk, rows live in a memory-mapped file.", choices=_STORAGES)
+    directory: str | None = setting(None, "Where storage=disk puts its file. By default, the temporary directory.")
+
+
+_DEFAULT = ReplayConfig()
+
+
+def require(valid: bool, name: str, value: Any, allowed: str) -> None:
+    if not valid:
+        raise UserError(f"{name}={value} cannot work: it must be {allowed}.")
+
+
+class ReplayBuffer(ABC):
+    """A ring of linked rows. Keywords other than those named here are the fields of `BatchSpec`."""
+
+    prioritized = False
+    """Whether `update_priorities` does anything."""
+    _choose_kept: Callable[[int], np.ndarray] | None = None
+
+    def __init__(
+        self,
+        *,
+        batch_size: int,
+        capacity: int = _DEFAULT.capacity,
+        n_step: int = _DEFAULT.n_step,
+        storage: str = _DEFAULT.storage,
+        directory: str | None = _DEFAULT.directory,
+        **spec: Any,
+    ) -> None:
+        self.spec = _checked(BatchSpec(batch_size=batch_size, **spec))
+        _require_count("capacity", capacity, 1)
+        _require_count("n_step", n_step, 1)
+        if storage not in _STORAGES:
+            raise unknown("storage", storage, _STORAGES)
+        self.capacity, self.batch_size, self.n_step = int(capacity), int(batch_size), int(n_step)
+        self._directory = storage_directory(storage, directory)
+        self._random = np.random.default_rng(self.spec.seed)
+        self._equal_weights = np.ones(batch_size, np.float32)
+        self._ring = self._empty_ring()
+        self._maker: BatchMaker | None = None  # the first steps settle the columns
+        self._closed = False
+        if self.spec.columns is not None:
+            self._empty_rows(self.spec.columns)
+
+    @classmethod
+    def from_config(cls, config: ReplayConfig, spec: BatchSpec) -> Self:
+        shared = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
+        return cls(**dataclasses.asdict(config), **shared)
+
+    def __len__(self) -> int:
+        return min(self._ring.added, self.capacity)
+
+    def add(self, episodes: "Episodes | SingleAgentEpisode") -> None:
+        """Store the steps. A chunk that starts where a stored chunk of its episode ends is joined to it."""
+        if self._closed:
+            raise UserError("This buffer has been closed.")
+        if not isinstance(episodes, Episodes):
+            episodes = Episodes.from_episodes([episodes])
+        has_steps = episodes.steps > 0  # without any, the columns need not have their shapes
+        if self._maker is None and not has_steps:
+            return
+        maker = self._maker or BatchMaker(self._empty_rows(episodes.columns), self.spec, self.n_step)
+        ring, rows = self._ring, maker.rows
+        sources = rows.checked(episodes) if has_steps else []
+        rows.reserve(ring.reserve(int(episodes.offsets[-1])), ring.used)
+        rows.write(sources, ring.append(episodes, self._choose_kept))
+        self._maker = maker
+
+    def sample(self) -> Batch:
+        """One batch, as new CPU tensors. docs/buffers.md lists its entries."""
+        if self._maker is None:
+            raise UserError(f"Cannot sample from {'a closed' if self._closed else 'an empty'} buffer.")
+        return self._sample()
+
+    def __iter__(self) -> Iterator[Batch]:
+        """A pass: as many batches as it takes to draw `len(self)` steps."""
+        for _ in range(0, len(self), self.batch_size):
+            yield self.sample()
+
+    def update_priorities(self, *, index: Any, priority: Any) -> None:  # noqa: B027
+        """Does nothing, unless the buffer is `prioritized`."""
+
+    def close(self) -> None:
+        """Drop all steps, which frees their memory or their file."""
+        self._ring, self._maker, self._closed = self._empty_ring(), None, True
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of everything. `rows` is in order of arrival, and an entry of it never changes while it is stored."""
+        state = {
+            "kind": type(self).__name__,
+            "random": self._random.bit_generator.state,
+            "ring": self._ring.state_dict(),
+        }
+        if self._maker is not None:
+            rows, slots = self._maker.rows, self._ring.slots_by_age()
+            state["columns"] = to_plain(rows.columns())
+            state["rows"] = {"ids": self._ring.step_ids[slots], "slots": slots, "data": rows.data[slots]}
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["kind"] != type(self).__name__:
+            raise UserError(f"A {type(self).__name__} cannot load the state of a {state['kind']}.")
+        ring, maker = self._empty_ring(), None
+        ring.load_state_dict(state["ring"])
+        if "rows" in state:
+            maker = BatchMaker(self._empty_rows(from_plain(state["columns"])), self.spec, self.n_step)
+            if maker.rows.width != state["rows"]["data"].shape[1]:
+                raise UserError("The saved buffer stores columns that this one does not. Load it with the same views.")
+            maker.rows.reserve(len(ring.links), 0)
+            maker.rows.data[state["rows"]["slots"]] = state["rows"]["data"]
+        self._random.bit_generator.state = state["random"]
+        self._ring, self._maker, self._closed = ring, maker, False
+
+    @abstractmethod
+    def _sample(self) -> Batch:
+        """Draw from a buffer that has steps."""
+
+    def _empty_ring(self) -> Ring:
+        behind, ahead = reach(self.spec, self.n_step)
+        return Ring(recent=self.capacity, kept=0, behind=behind, ahead=ahead)
+
+    def _empty_rows(self, columns: Mapping[str, Tree]) -> Rows:
+        viewed = {view.column for view in (*self.spec.views.values(), *self.spec.start_views.values())}
+        rows = Rows(columns, viewed, self._directory)
+        row_bytes = rows.width + (BYTES_PER_ROW if self._directory is None else 0)
+        check_fits(self.capacity, self._ring.usual_rows * row_bytes, self._directory)
+        return rows
+
+    def _draw_uniformly(self, count: int) -> np.ndarray:
+        """Ids of the newest `len(self)` steps, with replacement. `Generator.integers` alone takes longer than this."""
+        return _scale(self._random.random(count), self._ring.added - len(self), len(self))
+
+    def _batch(self, ids: np.ndarray, weights: np.ndarray | None = None) -> Batch:
+        return self._gather(self._ring.recent, ids, ids, weights)
+
+    def _gather(self, table: np.ndarray, picks: np.ndarray, ids: np.ndarray, weights: np.ndarray | None) -> Batch:
+        if self._maker is None:
+            raise UserError("This buffer has been closed.")
+        batch = self._maker.make(self._ring.links, table, picks)
+        batch["weights"] = torch.from_numpy(self._equal_weights[: len(ids)].copy() if weights is None else weights)
+        batch["index"] = torch.from_numpy(ids)
+        return batch
+
+
+def _require_count(name: str, value: Any, least: int) -> None:
+    require(isinstance(value, int | np.integer) and bool(value >= least), name, value, f"an integer from {least} up")
+
+
+def _checked(spec: BatchSpec) -> BatchSpec:
+    _require_count("batch_size", spec.batch_size, 1)
+    _require_count("burn_in", spec.burn_in, 0)
+    require(0 <= spec.gamma <= 1, "gamma", spec.gamma, "from 0 to 1")
+    if spec.seq_len is not None:
+        _require_count("seq_len", spec.seq_len, 1)
+    elif spec.burn_in or spec.start_views:
+        raise UserError("burn_in and start_views apply to sequences. Set seq_len to 1 or more, or leave them out.")
+    return dataclasses.replace(spec, gamma=float(spec.gamma))
+
+
+@njit(cache=True)
+def _scale(fractions: np.ndarray, first: int, count: int) -> np.ndarray:
+    ids = np.empty(len(fractions), np.int64)
+    for i in range(len(ids)):
+        ids[i] = first + int(fractions[i] * count)
+    return ids

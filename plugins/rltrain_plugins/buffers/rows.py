@@ -1,0 +1,128 @@
+"""Row data: every stored column of a step packed into one run of bytes, so that a random read touches one place."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import njit, types
+
+from rltrain import Episodes, UserError
+from rltrain.trees import Tree, tree_map
+from rltrain.views import follows_observations
+
+from .intrinsics import copy_bytes, fill_bytes
+from .links import NONE, OBSERVATION, SLOT, STEP
+from .memory import allocate, enlarged
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    """Where one leaf of a column lies in a row."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    width: int
+    half: int
+    """OBSERVATION or STEP."""
+
+
+REWARD = Field(0, (), np.dtype(np.float32), 4, STEP)
+"""The reward to learn from starts every row."""
+
+
+def comes_unasked(column: str) -> bool:
+    """Whether a column reaches every batch under its own name, without a view."""
+    return column not in ("obs", "rewards", "shaped_rewards") and not column.startswith(("state.", "infos"))
+
+
+class Rows:
+    """The columns that a batch can show, in slots that a `Ring` hands out."""
+
+    def __init__(self, columns: Mapping[str, Tree], viewed: Collection[str], directory: str | None) -> None:
+        self.width = REWARD.width
+        self.fields = {
+            name: self._place(name, column) for name, column in columns.items() if name in viewed or comes_unasked(name)
+        }
+        self.data = allocate((0, self.width), np.uint8)
+        self._directory = directory
+
+    def _place(self, name: str, column: Tree) -> Tree:
+        def place_leaf(leaf: np.ndarray) -> Field:
+            if leaf.dtype.kind not in "biufc":
+                hint = "View one numeric entry, as 'infos.<key>'." if name == "infos" else "Encode it as numbers."
+                raise UserError(f"Column '{name}' has dtype {leaf.dtype}, which no tensor can hold. {hint}")
+            half, width = OBSERVATION if follows_observations(name) else STEP, leaf.itemsize * math.prod(leaf.shape[1:])
+            self.width += width
+            return Field(self.width - width, leaf.shape[1:], leaf.dtype.newbyteorder("="), width, half)
+
+        return tree_map(place_leaf, column)
+
+    def columns(self) -> dict[str, Tree]:
+        """Zero-row arrays from which the same layout follows."""
+        return tree_map(lambda field: np.zeros((0, *field.shape), field.dtype), self.fields)
+
+    def reserve(self, slots: int, used: int) -> None:
+        if slots > len(self.data):
+            self.data = enlarged(self.data, slots, used, self._directory)
+
+    def checked(self, episodes: Episodes) -> list[tuple[Field, np.ndarray]]:
+        """Each field with its values as contiguous bytes, or an error if the columns are not those stored."""
+        columns, rows, sources = episodes.columns, int(episodes.offsets[-1]), list[tuple[Field, np.ndarray]]()
+        _collect("rewards", REWARD, episodes.learning_rewards, rows, sources)
+        for name, fields in self.fields.items():
+            if name not in columns:
+                raise UserError(f"The buffer stores a column '{name}', but these episodes have only {list(columns)}.")
+            _collect(name, fields, columns[name], rows, sources)
+        for name in columns:
+            if name not in self.fields and comes_unasked(name):
+                raise UserError(f"These episodes have a column '{name}', which those in the buffer lack.")
+        return sources
+
+    def write(self, sources: list[tuple[Field, np.ndarray]], moves: np.ndarray) -> None:
+        for field, values in sources:
+            _scatter(self.data, field.offset, field.width, values, moves, field.half)
+
+
+def _collect(name: str, field: Tree, values: Any, rows: int, sources: list[tuple[Field, np.ndarray]]) -> None:
+    if isinstance(field, Field) and isinstance(values, np.ndarray):
+        if values.shape != (rows, *field.shape):
+            raise UserError(f"Column '{name}' has shape {values.shape}, but the buffer needs {(rows, *field.shape)}.")
+        if values.dtype is not field.dtype and not _converts(values.dtype, field.dtype):
+            raise UserError(f"Column '{name}' has dtype {values.dtype}, but the buffer stores {field.dtype}.")
+        sources.append((field, np.frombuffer(np.ascontiguousarray(values, field.dtype), np.uint8)))
+    elif not isinstance(field, Field) and _keys(values) == _keys(field):
+        for key in _keys(field):
+            _collect(f"{name}.{key}", field[key], values[key], rows, sources)
+    else:
+        raise UserError(f"Column '{name}' is {_describe(values)}, but the buffer stores {_describe(field)}.")
+
+
+def _converts(given: np.dtype, stored: np.dtype) -> bool:
+    """Floats may be rounded, but no integer may wrap around."""
+    return np.can_cast(given, stored, "same_kind" if stored.kind == "f" else "safe")
+
+
+def _keys(tree: Tree) -> Any:
+    return tree.keys() if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, tuple) else None
+
+
+def _describe(tree: Tree) -> str:
+    name = "an array" if isinstance(tree, Field | np.ndarray) else f"a {type(tree).__name__}"
+    return name if _keys(tree) is None else f"{name} of {list(_keys(tree))}"
+
+
+_BYTES = types.Array(types.uint8, 1, "C", readonly=True)  # spelt out, so that read-only columns compile no second copy
+
+
+@njit((types.uint8[:, ::1], types.intp, types.intp, _BYTES, types.int64[:, ::1], types.intp), cache=True)
+def _scatter(data: np.ndarray, offset: int, width: int, values: np.ndarray, moves: np.ndarray, half: int) -> None:
+    """Write one field of the new rows. A slot can come up twice, and then the later row must win."""
+    for i in range(len(moves)):
+        at, source = moves[i, SLOT] * data.shape[1] + offset, moves[i, half]
+        if source == NONE:
+            fill_bytes(data, at, width, 0)
+        else:
+            copy_bytes(data, at, values, source * width, width)
