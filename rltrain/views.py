@@ -17,7 +17,7 @@ PRESENT = "present"
 
 def follows_observations(column: str) -> bool:
     """Whether a column has a value at each of a chunk's n + 1 observations, rather than at its n steps."""
-    return column in ("obs", "infos", PRESENT) or column.startswith("infos.")
+    return column in ("obs", "infos", "env_t", PRESENT) or column.startswith("infos.")
 
 
 @dataclass(frozen=True, init=False)

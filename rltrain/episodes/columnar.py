@@ -1,13 +1,22 @@
 """`Episodes`: the one layout in which experience travels."""
 
+import operator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from rltrain.episodes.chunk import Chunk
+from rltrain.episodes.multi_agent import MultiAgentEpisode
+from rltrain.episodes.packing import Block, block_of, id_array, joined_columns, offsets_of, unpacked
+from rltrain.episodes.single_agent import SingleAgentEpisode
+from rltrain.episodes.values import object_array
 from rltrain.trees import Tree
 from rltrain.views import ABSENT, PRESENT, View, follows_observations, take
 
 DEFAULT_POLICY = "default"
+_CHUNK_FIELDS = ("lookback", "ids", "t_started", "terminated", "truncated", "agents", "game_notes")
 
 
 def concatenated_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -37,6 +46,99 @@ class Episodes:
     agents: np.ndarray | None = None
     """The agent id of each chunk, in multi-agent data."""
     policy: str = DEFAULT_POLICY
+    game_notes: np.ndarray | None = None
+    """For each chunk packed from a `MultiAgentEpisode`, what closed steps omit: hanging actions, times of payments."""
+
+    @classmethod
+    def from_episodes(
+        cls,
+        episodes: Iterable[SingleAgentEpisode | MultiAgentEpisode],
+        *,
+        policy: str = DEFAULT_POLICY,
+        agents: Collection[Any] | None = None,
+    ) -> "Episodes":
+        """Copy episodes into the layout, lookback included. A game gives one chunk per agent (among `agents`)."""
+        views, notes = unpacked(episodes, agents)
+        blocks = [block_of(view.chunk) for view in views]
+        agent_ids = [view.agent_id for view in views]
+        return cls(
+            columns=joined_columns(blocks),
+            offsets=offsets_of([block.rows for block in blocks]),
+            lookback=np.array([view.chunk.lookback for view in views], np.int64),
+            ids=id_array([view.id_ for view in views]),
+            t_started=np.array([view.t_started for view in views], np.int64),
+            terminated=np.array([view.is_terminated for view in views], bool),
+            truncated=np.array([view.is_truncated for view in views], bool),
+            agents=object_array(agent_ids) if any(agent is not None for agent in agent_ids) else None,
+            policy=policy,
+            game_notes=object_array(notes) if any(notes) else None,
+        )
+
+    @classmethod
+    def concatenate(cls, parts: Iterable["Episodes"]) -> "Episodes":
+        """The chunks of all `parts`, in order. Chunks of one episode stay separate chunks."""
+        parts = list(parts)
+        parts = [part for part in parts if len(part)] or parts[:1]
+        if len(policies := {part.policy for part in parts}) > 1:
+            raise ValueError(f"An Episodes holds the data of one policy, and these parts have {sorted(policies)}.")
+        if not parts:
+            return cls.from_episodes([])
+
+        def joined(field: str) -> Any:
+            arrays = [getattr(part, field) for part in parts]
+            if all(array is None for array in arrays):
+                return None
+            pairs = zip(parts, arrays, strict=True)
+            return np.concatenate([np.full(len(part), None) if array is None else array for part, array in pairs])
+
+        blocks = [Block(part.columns, int(part.offsets[-1]), part.offsets[-1] > len(part)) for part in parts]
+        return cls(
+            columns=joined_columns(blocks),
+            offsets=offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
+            policy=parts[0].policy,
+            **{field: joined(field) for field in _CHUNK_FIELDS},
+        )
+
+    def select(self, chunks: Sequence[int] | np.ndarray | slice) -> "Episodes":
+        """A copy of the chunks that indices, a mask or a slice name."""
+        if not isinstance(chunks, slice):
+            chunks = np.asarray(chunks) if len(chunks) else slice(0)
+        row_counts = np.diff(self.offsets)[chunks]
+        rows = concatenated_ranges(self.offsets[:-1][chunks], row_counts)
+        arrays = {field: getattr(self, field) for field in _CHUNK_FIELDS}
+        return Episodes(
+            columns={name: take(column, rows) for name, column in self.columns.items()},
+            offsets=offsets_of(row_counts),
+            policy=self.policy,
+            **{field: array[chunks] for field, array in arrays.items() if array is not None},
+        )
+
+    def games(self) -> Iterator[MultiAgentEpisode]:
+        """A view of each game in multi-agent data. `MultiAgentEpisode.from_chunks` does this across policies."""
+        return iter(MultiAgentEpisode.from_chunks([self]))
+
+    def __getitem__(self, index: int) -> SingleAgentEpisode:
+        """A view of one chunk. It copies the rows when it is first changed."""
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"Chunk {index} is out of range: there are {len(self)} chunks.")
+        index %= len(self)
+        first = self.offsets.item(index)
+        chunk = Chunk(
+            self.columns,
+            first=first,
+            start=first + self.lookback.item(index),
+            last=self.offsets.item(index + 1) - 1,
+            t_started=self.t_started.item(index),
+            terminated=bool(self.terminated[index]),
+            truncated=bool(self.truncated[index]),
+            as_arrays=True,
+            examples={},
+        )
+        agent = None if self.agents is None else self.agents.item(index)
+        return SingleAgentEpisode.over(chunk, self.ids.item(index), agent)
+
+    def __iter__(self) -> Iterator[SingleAgentEpisode]:
+        return map(self.__getitem__, range(len(self)))
 
     def __len__(self) -> int:
         return len(self.lookback)
