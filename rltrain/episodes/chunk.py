@@ -1,7 +1,7 @@
 """`Chunk`: a window onto the rows of one agent, and the storage behind both episode classes."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -231,8 +231,8 @@ class Chunk:
     def _rebased(self, columns: dict[str, Tree], *, as_arrays: bool) -> "Chunk":
         """This chunk over `columns`, which begin at its first row."""
         examples = self.examples if self.stores_steps else {name: self._example(name) for name in self.columns}
-        rows = {"first": 0, "start": self.lookback, "last": self.last - self.first}
-        return replace(self, columns=columns, as_arrays=as_arrays, examples=examples, owned=False, **rows)
+        rows = 0, self.lookback, self.last - self.first
+        return Chunk(columns, *rows, self.t_started, self.terminated, self.truncated, as_arrays, examples)
 
     def _prepare_for(self, step_columns: Collection[str]) -> None:
         """Move into lists of its own, and let the first step decide which extra outputs there are."""

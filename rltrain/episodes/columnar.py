@@ -172,7 +172,7 @@ class Episodes:
     @property
     def learning_rewards(self) -> np.ndarray:
         """The rewards to learn from. Setting them adds the column `shaped_rewards`, and the env's own stay."""
-        return self.columns.get("shaped_rewards", self.columns["rewards"])
+        return self.columns["shaped_rewards" if "shaped_rewards" in self.columns else "rewards"]
 
     @learning_rewards.setter
     def learning_rewards(self, rewards: np.ndarray) -> None:

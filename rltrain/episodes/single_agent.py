@@ -176,11 +176,11 @@ class SingleAgentEpisode(Episode):
 
     def get_state(self) -> dict[str, Any]:
         names = ("id_", "agent_id", "observation_space", "action_space")
-        return {name: getattr(self, name) for name in names} | {"chunk": self.chunk.get_state()}
+        return {"chunk": self.chunk.get_state(), "labels": {name: getattr(self, name) for name in names}}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls.over(**state | {"chunk": Chunk(**state["chunk"])})
+        return cls.over(Chunk(**state["chunk"]), **state["labels"])
 
     def _get(self, name: str, indices: Indices, *, neg_index_as_lookback: bool = False, fill: Any = None) -> Any:
         stored = self.chunk.positions(name)

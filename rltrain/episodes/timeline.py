@@ -75,7 +75,7 @@ class Timeline:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**state | {"entry_rewards": Payments(**state["entry_rewards"])})
+        return replace(cls(**state), entry_rewards=Payments(**state["entry_rewards"]))
 
 
 @dataclass(slots=True, eq=False)
