@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from buffers.replay_cases import Chunk, all_contiguous, assert_same, pack
 
+from buffers.replay_cases import Chunk, all_contiguous, assert_same, pack
 from rltrain import View
 from rltrain.trees import tree_map
 from rltrain_plugins.buffers import MixinBuffer, PrioritizedBuffer, ReservoirBuffer, UniformBuffer, reservoir

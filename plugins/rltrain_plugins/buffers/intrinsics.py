@@ -1,15 +1,23 @@
 """Byte operations for Numba kernels. Offsets are in bytes from the start of a contiguous array, and are not checked.
 
 Slices would do the same at several times the cost for short rows, and would take seconds longer to compile.
+Numba's cache watches only a kernel's own file: after editing this one, delete `__pycache__` beside it.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
-from numba import types
+import numpy as np
+from llvmlite import ir  # type: ignore[import-untyped]
+from numba import njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic as numba_intrinsic
+
+_LONGEST_MOVE = 64
+_CACHE_LINE = 64
+
+# Kernels call an intrinsic without its first parameter, which Numba's own annotations do not allow for.
+intrinsic: Callable[[Any], Any] = numba_intrinsic
 
 
 def _procedure(parameters: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
@@ -30,10 +38,21 @@ def _procedure(parameters: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
 
 @intrinsic
 def copy_bytes(_: Any, target: Any, at: Any, source: Any, start: Any, count: Any) -> Any:
-    return _procedure(
-        (target, types.intp, source, types.intp, types.intp),
-        lambda builder, *operands: cgutils.raw_memcpy(builder, *operands, 1),
-    )
+    def emit(builder: Any, target: Any, source: Any, count: Any, size: int = 4) -> None:
+        # Calling memcpy costs more than a short copy does. Two overlapping moves cover `size` to `2 * size` bytes.
+        if size > _LONGEST_MOVE:
+            cgutils.raw_memcpy(builder, target, source, count, 1)
+            return
+        move = count.type(size)
+        excess = builder.sub(count, move)
+        with builder.if_else(builder.icmp_unsigned("<=", excess, move)) as (fits, other):
+            with fits:
+                for skip in (count.type(0), excess):
+                    cgutils.raw_memcpy(builder, builder.gep(target, [skip]), builder.gep(source, [skip]), move, 1)
+            with other:
+                emit(builder, target, source, count, 2 * size)
+
+    return _procedure((target, types.intp, source, types.intp, types.intp), emit)
 
 
 @intrinsic
@@ -52,3 +71,12 @@ def prefetch(_: Any, array: Any, at: Any) -> Any:
         builder.call(function, [pointer, *read_data_into_every_level])
 
     return _procedure((array, types.intp), emit)
+
+
+@njit(cache=True, inline="always")
+def prefetch_row(data: np.ndarray, row: Any) -> None:
+    """The start of a row of bytes. In a longer one, the processor sees a stream and follows it by itself."""
+    start, last = row * data.shape[1], data.shape[1] - 1
+    prefetch(data, start)
+    prefetch(data, start + min(last, _CACHE_LINE))
+    prefetch(data, start + min(last, 2 * _CACHE_LINE))

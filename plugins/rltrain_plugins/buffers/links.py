@@ -4,54 +4,53 @@ A row holds an observation and the step that led to it. So a step adds exactly o
 afterwards, and a chain of rows starts with one that has only an observation.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 
-NONE = -1
+from .intrinsics import prefetch_row
 
-PREVIOUS, NEXT, HOLDS, TERMINAL = range(4)
+NONE = -1
+"""No step id, no place in a table, no row of `Episodes`."""
+
+NO_ROW = np.uint32(0)
+"""Slot 0 stays empty. That lets slots be unsigned, which spares Numba a test for a negative index at every access."""
+
+PREVIOUS, NEXT, HOLDS, STATUS = range(4)
 """The columns of `links`. HOLDS counts the tables that list the row's step. Free slots are chained by NEXT."""
 
-FREE = -1
-"""HOLDS of a slot without a row."""
+FREE, STORED, TERMINAL = range(3)
+"""The values of STATUS."""
 
-SLOT, OBSERVATION, STEP = range(3)
-"""The columns of `moves`: where a new row goes, and the rows of `Episodes` that its two halves come from."""
+SLOT, SOURCE = range(2)
+"""The columns of `moves`: each new row's slot, and the row of `Episodes` that has its observation."""
 
 
 @njit(cache=True, inline="always")
-def _release(links: np.ndarray, row: int, behind: int, ahead: int, free: int) -> int:
+def _release(links: np.ndarray, row: Any, behind: int, ahead: int, free: Any) -> Any:
     """Let go of a step, and free the rows that no held step reads. Returns the first free slot.
 
     A step reads from `behind` rows before its own to `ahead` rows after it. Distances here count from `row`.
     """
     links[row, HOLDS] -= 1
-    if links[row, HOLDS] > 0:
-        return free
     first, last = -behind, ahead
-    other, distance = links[row, NEXT], 1
-    while other != NONE and distance <= behind + ahead:
-        if links[other, HOLDS] > 0:
-            last = distance - behind - 1
-            break
+    other, distance = row, 0
+    while other and distance <= behind + ahead and not links[other, HOLDS]:
         other, distance = links[other, NEXT], distance + 1
-    position = 0
-    other, distance = links[row, PREVIOUS], -1
-    while other != NONE and distance >= -behind - ahead:
-        if links[other, HOLDS] > 0:
-            first = distance + ahead + 1
-            break
-        if distance >= first:
-            row, position = other, distance
+    if other:
+        last = distance - behind - 1
+    other, distance, position = links[row, PREVIOUS], -1, 0
+    while other and distance >= -behind - ahead and not links[other, HOLDS]:
+        row, position = other, distance
         other, distance = links[other, PREVIOUS], distance - 1
-    while row != NONE and position <= last:
-        before, after = links[row, PREVIOUS], links[row, NEXT]
+    if other:
+        first = distance + ahead + 1
+    while row and position <= last:
+        after = links[row, NEXT]
         if position >= first:
-            if before != NONE:
-                links[before, NEXT] = NONE
-            if after != NONE:
-                links[after, PREVIOUS] = NONE
-            links[row, HOLDS], links[row, NEXT], free = FREE, free, row
+            links[links[row, PREVIOUS], NEXT] = links[after, PREVIOUS] = NO_ROW
+            links[row, STATUS], links[row, NEXT], free = FREE, free, row
         row, position = after, position + 1
     return free
 
@@ -60,6 +59,7 @@ def _release(links: np.ndarray, row: int, behind: int, ahead: int, free: int) ->
 def link_chunks(
     chunks: np.ndarray,
     keep_at: np.ndarray,
+    data: np.ndarray,
     links: np.ndarray,
     step_ids: np.ndarray,
     recent: np.ndarray,
@@ -69,41 +69,41 @@ def link_chunks(
     ahead: int,
     added: int,
     used: int,
-    free: int,
+    first_free: int,
 ) -> tuple[int, int, int]:
-    """Append chunks step by step, evicting as it goes. Returns the number of `moves`, and the new `used` and `free`.
+    """Append chunks step by step, evicting as it goes. Returns the number of `moves`, `used` and `first_free`.
 
     `chunks` has five numbers for each: first step's row, steps, lookback, the id of the step it follows, terminated.
     """
-    count, first_id, place = 0, added, added % len(recent)
+    count, first_id, place, free = 0, added, added % len(recent), np.uint32(first_free)
     for i in range(0, len(chunks), 5):
         start, steps, lookback, follows = chunks[i], chunks[i + 1], chunks[i + 2], chunks[i + 3]
-        tail, first = NONE, start - min(lookback, behind - 1)
+        tail, first = NO_ROW, start - min(lookback, behind - 1)
         if follows >= max(0, added - len(recent)):
             tail, first = recent[follows % len(recent)], start + 1
         elif steps == 0:
             continue
         for source in range(first, start + steps + 1):
-            if free == NONE:
-                row, used = used, used + 1
-            else:
+            if free:
                 row, free = free, links[free, NEXT]
-            links[row, PREVIOUS], links[row, NEXT], links[row, HOLDS], links[row, TERMINAL] = tail, NONE, 0, 0
-            moves[count, SLOT], moves[count, OBSERVATION], moves[count, STEP] = row, source, NONE
-            if tail != NONE:
-                links[tail, NEXT], moves[count, STEP] = row, source - 1
+            else:
+                row, used = np.uint32(used), used + 1
+            links[row, PREVIOUS], links[row, NEXT], links[row, HOLDS], links[row, STATUS] = tail, NO_ROW, 0, STORED
+            prefetch_row(data, row)  # so that it is in the cache by the time it is written
+            links[tail, NEXT] = row if tail else NO_ROW
+            moves[np.uint64(count), SLOT], moves[np.uint64(count), SOURCE] = row, source
             step_ids[row], tail, count = added, row, count + 1
             if source <= start:
                 continue
             links[row, HOLDS] = 1
             if len(kept) and keep_at[added - first_id] != NONE:
                 keep, links[row, HOLDS] = keep_at[added - first_id], 2
-                if added >= len(kept):
+                if kept[keep]:
                     free = _release(links, kept[keep], behind, ahead, free)
                 kept[keep] = row
-            if added >= len(recent):
-                free = _release(links, recent[place], behind, ahead, free)
-            recent[place] = row
+            evicted, recent[np.uint64(place)] = recent[np.uint64(place)], row
+            if evicted:
+                free = _release(links, evicted, behind, ahead, free)
             added, place = added + 1, place + 1 if place + 1 < len(recent) else 0
-        links[tail, TERMINAL] = chunks[i + 4]
-    return count, used, free
+        links[tail, STATUS] = TERMINAL if chunks[i + 4] else STORED
+    return count, used, int(free)

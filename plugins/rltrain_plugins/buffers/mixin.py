@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rltrain import setting
+from rltrain import Batch, setting
 
-from .replay import Batch, ReplayBuffer, ReplayConfig, require
+from .replay import ReplayBuffer, ReplayConfig, require
 
 
 @dataclass(kw_only=True)

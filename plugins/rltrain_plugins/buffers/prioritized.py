@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from rltrain import Episodes, UserError, setting
+from rltrain import Batch, Episodes, UserError, setting
 from rltrain.errors import NonFiniteError
 
-from .replay import Batch, ReplayBuffer, ReplayConfig, require
+from .replay import ReplayBuffer, ReplayConfig, require
 from .sum_tree import SumTree
 
 if TYPE_CHECKING:
@@ -30,9 +30,9 @@ _DEFAULT = PrioritizedConfig()
 
 
 class PrioritizedBuffer(ReplayBuffer):
-    """Draws step i with P(i) in proportion to its mass, (priority + eps) ** alpha, and weighs it (P(i) / P_min) ** -beta.
+    """Draws step i with a probability P(i) in proportion to its mass, (priority + eps) ** alpha.
 
-    A new step gets the largest mass seen so far.
+    Its weight is (P(i) / P_min) ** -beta. A new step gets the largest mass seen so far.
     """
 
     prioritized = True
@@ -51,8 +51,12 @@ class PrioritizedBuffer(ReplayBuffer):
     def add(self, episodes: "Episodes | SingleAgentEpisode") -> None:
         first = self._ring.added
         super().add(episodes)
-        places = np.arange(max(first, self._ring.oldest), self._ring.added) % self.capacity
-        self._tree.assign(places, np.full(len(places), self._largest_mass))
+        count = min(self._ring.added - first, self.capacity)
+        start = (self._ring.added - count) % self.capacity
+        if count:
+            self._tree.fill(start, min(start + count, self.capacity), self._largest_mass)
+        if start + count > self.capacity:
+            self._tree.fill(0, start + count - self.capacity, self._largest_mass)
 
     def _sample(self) -> Batch:
         places, ratios = self._tree.find(self._random.random(self.batch_size))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numba import njit
 
-from rltrain import BatchSpec, Episodes, UserError, setting
+from rltrain import Batch, BatchSpec, Episodes, UserError, setting
 from rltrain.errors import unknown
 from rltrain.trees import Tree
 
@@ -23,7 +23,6 @@ from .rows import Rows
 if TYPE_CHECKING:
     from rltrain import SingleAgentEpisode
 
-Batch = dict[str, Any]
 _STORAGES = ("memory", "disk")
 
 
@@ -95,8 +94,8 @@ class ReplayBuffer(ABC):
         maker = self._maker or BatchMaker(self._empty_rows(episodes.columns), self.spec, self.n_step)
         ring, rows = self._ring, maker.rows
         sources = rows.checked(episodes) if has_steps else []
-        rows.reserve(ring.reserve(int(episodes.offsets[-1])), ring.used)
-        rows.write(sources, ring.append(episodes, self._choose_kept))
+        rows.reserve(ring.reserve(episodes.offsets.item(-1)), ring.used)
+        rows.write(sources, ring.append(episodes, rows.data, self._choose_kept))
         self._maker = maker
 
     def sample(self) -> Batch:

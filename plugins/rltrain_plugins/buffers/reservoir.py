@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from rltrain import UserError
+from rltrain import Batch, UserError
 
 from .batches import reach
 from .links import NONE
-from .replay import Batch, ReplayBuffer, ReplayConfig
+from .replay import ReplayBuffer, ReplayConfig
 from .ring import Ring
 
 _LEAST_RECENT, _MOST_RECENT = 1 << 12, 1 << 16

@@ -1,5 +1,6 @@
 """The ring: which steps are stored, in which slots, and which episodes can still be continued."""
 
+from array import array
 from collections.abc import Callable
 from itertools import repeat
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from rltrain import Episodes, UserError
 from rltrain.trees import leaves, tree_map
 
-from .links import FREE, HOLDS, NONE, link_chunks
+from .links import FREE, NO_ROW, NONE, STATUS, link_chunks
 from .memory import allocate, enlarged
 from .plain import from_plain, to_plain
 
@@ -17,7 +18,7 @@ BYTES_PER_ROW = 28
 """What the ring itself takes: a row's links and id, and a step's entry in a table."""
 
 _NO_PLACES = np.zeros(0, np.int64)
-_MOST_SLOTS = np.iinfo(np.int32).max
+_MOST_SLOTS = np.iinfo(np.uint32).max
 
 
 class Ring:
@@ -28,13 +29,12 @@ class Ring:
     """
 
     def __init__(self, *, recent: int, kept: int, behind: int, ahead: int) -> None:
-        self.recent, self.kept = allocate((recent,), np.int32), allocate((kept,), np.int32)
+        self.recent, self.kept = allocate((recent,), np.uint32), allocate((kept,), np.uint32)
         self.behind, self.ahead = behind, ahead if kept else 0  # in `recent`, later steps outlive earlier ones anyway
         self.usual_rows = recent + kept * (behind + 1 + ahead)
-        self._most_rows = (recent + kept + 1) * (behind + 1 + self.ahead)
-        self.links, self.step_ids = allocate((0, 4), np.int32), allocate((0,), np.int64)
-        self.added = self.used = 0
-        self._free = NONE
+        self._most_rows = (recent + kept + 1) * (behind + 1 + self.ahead) + 1
+        self.links, self.step_ids = allocate((1, 4), np.uint32), allocate((1,), np.int64)
+        self.added, self.used, self._free = 0, 1, int(NO_ROW)
         self._open: dict[tuple[Any, Any, int], int] = {}  # (episode, agent, time) -> id of the step that ends there
         self._prune_at = 0
 
@@ -54,16 +54,19 @@ class Ring:
             self.step_ids = enlarged(self.step_ids, slots, self.used)
         return len(self.links)
 
-    def append(self, episodes: Episodes, choose_kept: Callable[[int], np.ndarray] | None) -> np.ndarray:
+    def append(
+        self, episodes: Episodes, data: np.ndarray, choose_kept: Callable[[int], np.ndarray] | None
+    ) -> np.ndarray:
         """Link the chunks in, after `reserve`, and return the moves that will fill their rows.
 
-        `choose_kept(steps)` gives each new step its place in `kept`, or NONE. It must fill the table in order first.
+        `data` is only prefetched.
+        `choose_kept(steps)` gives each new step its place in `kept`, or NONE.
         """
         chunks, steps = self._match(episodes)
         keep_at = _NO_PLACES if choose_kept is None else choose_kept(steps)
-        moves = np.empty((episodes.offsets[-1], 3), np.int64)
+        moves = np.empty((episodes.offsets.item(-1), 2), np.int64)
         count, self.used, self._free = link_chunks(
-            *(chunks, keep_at, self.links, self.step_ids, self.recent, self.kept, moves),
+            *(chunks, keep_at, data, self.links, self.step_ids, self.recent, self.kept, moves),
             *(self.behind, self.ahead, self.added, self.used, self._free),
         )
         self.added += steps
@@ -75,42 +78,33 @@ class Ring:
 
     def _match(self, episodes: Episodes) -> tuple[np.ndarray, int]:
         """Find the step that each chunk follows. Returns the table for `link_chunks`, and the number of steps."""
-        offsets = episodes.offsets.tolist()
+        offsets, lookbacks = episodes.offsets.tolist(), episodes.lookback.tolist()
+        lengths = [offsets[i + 1] - offsets[i] - lookback - 1 for i, lookback in enumerate(lookbacks)]
+        if min(offsets[0], 0, *lookbacks, *lengths) < 0 or len(offsets) != len(lengths) + 1:
+            raise UserError("These episodes' offsets do not leave each chunk its lookback and a final observation.")
         table: list[int] = []
-        changes: dict[tuple[Any, Any, int], int] = {}  # applied last, so that a bad chunk changes nothing
-        newest = self.added - 1
-        for episode, agent, t, first, stop, lookback, terminated, truncated in zip(
+        open_ends, newest = self._open, self.added - 1
+        for episode, agent, t, stop, steps, lookback, terminated, truncated in zip(
             episodes.ids.tolist(),
             repeat(None) if episodes.agents is None else episodes.agents.tolist(),
             episodes.t_started.tolist(),
-            offsets,
             offsets[1:],
-            episodes.lookback.tolist(),
+            lengths,
+            lookbacks,
             episodes.terminated.tolist(),
             episodes.truncated.tolist(),
             strict=False,
         ):
-            steps = stop - first - lookback - 1
-            if steps < 0 or lookback < 0 or first < 0:
-                raise UserError(f"Episode {episode} has a chunk of {stop - first} rows with a lookback of {lookback}.")
-            start = episode, agent, t
-            follows = changes[start] if start in changes else self._open.get(start, NONE)
-            if follows != NONE:
-                changes[start] = NONE
+            follows = open_ends.pop((episode, agent, t), NONE)
             newest += steps
             if not (terminated or truncated):
-                changes[episode, agent, t + steps] = newest if steps else follows
-            table += first + lookback, steps, lookback, follows, terminated
-        for end, step in changes.items():
-            if step == NONE:
-                self._open.pop(end, None)
-            else:
-                self._open[end] = step
-        return np.array(table, np.int64), newest + 1 - self.added
+                open_ends[episode, agent, t + steps] = newest if steps else follows
+            table += stop - steps - 1, steps, lookback, follows, terminated
+        return np.frombuffer(array("q", table), np.int64), newest + 1 - self.added
 
     def slots_by_age(self) -> np.ndarray:
         """The slots that hold rows, in the order of the steps that the rows arrived with."""
-        slots = np.flatnonzero(self.links[: self.used, HOLDS] != FREE)
+        slots = np.flatnonzero(self.links[: self.used, STATUS] != FREE)
         return slots[np.argsort(self.step_ids[slots], kind="stable")]
 
     def shape(self) -> dict[str, int]:

@@ -12,8 +12,8 @@ from rltrain import Episodes, UserError
 from rltrain.trees import Tree, tree_map
 from rltrain.views import follows_observations
 
-from .intrinsics import copy_bytes, fill_bytes
-from .links import NONE, OBSERVATION, SLOT, STEP
+from .intrinsics import copy_bytes
+from .links import SLOT, SOURCE
 from .memory import allocate, enlarged
 
 
@@ -25,12 +25,18 @@ class Field:
     shape: tuple[int, ...]
     dtype: np.dtype
     width: int
-    half: int
-    """OBSERVATION or STEP."""
+    lag: int
 
 
-REWARD = Field(0, (), np.dtype(np.float32), 4, STEP)
+REWARD = Field(0, (), np.dtype(np.float32), 4, lag=1)
 """The reward to learn from starts every row."""
+
+_BYTE = np.dtype(np.uint8)
+
+
+def lag_of(column: str) -> int:
+    """1 for a column of steps, whose values lie in the row of the observation that follows them. Otherwise 0."""
+    return int(not follows_observations(column))
 
 
 def comes_unasked(column: str) -> bool:
@@ -42,11 +48,11 @@ class Rows:
     """The columns that a batch can show, in slots that a `Ring` hands out."""
 
     def __init__(self, columns: Mapping[str, Tree], viewed: Collection[str], directory: str | None) -> None:
-        self.width = REWARD.width
+        self.offered, self.width = list(columns), REWARD.width
         self.fields = {
             name: self._place(name, column) for name, column in columns.items() if name in viewed or comes_unasked(name)
         }
-        self.data = allocate((0, self.width), np.uint8)
+        self.data = allocate((1, self.width), np.uint8)
         self._directory = directory
 
     def _place(self, name: str, column: Tree) -> Tree:
@@ -54,9 +60,9 @@ class Rows:
             if leaf.dtype.kind not in "biufc":
                 hint = "View one numeric entry, as 'infos.<key>'." if name == "infos" else "Encode it as numbers."
                 raise UserError(f"Column '{name}' has dtype {leaf.dtype}, which no tensor can hold. {hint}")
-            half, width = OBSERVATION if follows_observations(name) else STEP, leaf.itemsize * math.prod(leaf.shape[1:])
+            width = leaf.itemsize * math.prod(leaf.shape[1:])
             self.width += width
-            return Field(self.width - width, leaf.shape[1:], leaf.dtype.newbyteorder("="), width, half)
+            return Field(self.width - width, leaf.shape[1:], leaf.dtype.newbyteorder("="), width, lag_of(name))
 
         return tree_map(place_leaf, column)
 
@@ -70,7 +76,8 @@ class Rows:
 
     def checked(self, episodes: Episodes) -> list[tuple[Field, np.ndarray]]:
         """Each field with its values as contiguous bytes, or an error if the columns are not those stored."""
-        columns, rows, sources = episodes.columns, int(episodes.offsets[-1]), list[tuple[Field, np.ndarray]]()
+        columns, rows = episodes.columns, episodes.offsets.item(-1)
+        sources: list[tuple[Field, np.ndarray]] = []
         _collect("rewards", REWARD, episodes.learning_rewards, rows, sources)
         for name, fields in self.fields.items():
             if name not in columns:
@@ -83,16 +90,18 @@ class Rows:
 
     def write(self, sources: list[tuple[Field, np.ndarray]], moves: np.ndarray) -> None:
         for field, values in sources:
-            _scatter(self.data, field.offset, field.width, values, moves, field.half)
+            _scatter(self.data, field.offset, field.width, values, moves, field.lag)
 
 
 def _collect(name: str, field: Tree, values: Any, rows: int, sources: list[tuple[Field, np.ndarray]]) -> None:
     if isinstance(field, Field) and isinstance(values, np.ndarray):
-        if values.shape != (rows, *field.shape):
-            raise UserError(f"Column '{name}' has shape {values.shape}, but the buffer needs {(rows, *field.shape)}.")
-        if values.dtype is not field.dtype and not _converts(values.dtype, field.dtype):
-            raise UserError(f"Column '{name}' has dtype {values.dtype}, but the buffer stores {field.dtype}.")
-        sources.append((field, np.frombuffer(np.ascontiguousarray(values, field.dtype), np.uint8)))
+        if values.shape != (shape := (rows, *field.shape)):
+            raise UserError(f"Column '{name}' has shape {values.shape}, but the buffer needs {shape}.")
+        if values.dtype != field.dtype:
+            if not _converts(values.dtype, field.dtype):
+                raise UserError(f"Column '{name}' has dtype {values.dtype}, but the buffer stores {field.dtype}.")
+            values = values.astype(field.dtype)
+        sources.append((field, values.ravel().view(_BYTE)))
     elif not isinstance(field, Field) and _keys(values) == _keys(field):
         for key in _keys(field):
             _collect(f"{name}.{key}", field[key], values[key], rows, sources)
@@ -118,11 +127,9 @@ _BYTES = types.Array(types.uint8, 1, "C", readonly=True)  # spelt out, so that r
 
 
 @njit((types.uint8[:, ::1], types.intp, types.intp, _BYTES, types.int64[:, ::1], types.intp), cache=True)
-def _scatter(data: np.ndarray, offset: int, width: int, values: np.ndarray, moves: np.ndarray, half: int) -> None:
+def _scatter(data: np.ndarray, offset: int, width: int, values: np.ndarray, moves: np.ndarray, lag: int) -> None:
     """Write one field of the new rows. A slot can come up twice, and then the later row must win."""
     for i in range(len(moves)):
-        at, source = moves[i, SLOT] * data.shape[1] + offset, moves[i, half]
-        if source == NONE:
-            fill_bytes(data, at, width, 0)
-        else:
-            copy_bytes(data, at, values, source * width, width)
+        # A chain's first row has no step, and gets bytes that no batch reads.
+        source = max(0, moves[i, SOURCE] - lag)
+        copy_bytes(data, moves[i, SLOT] * data.shape[1] + offset, values, source * width, width)
