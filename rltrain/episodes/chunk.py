@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ def action_row(action: Any, extra_model_outputs: Mapping[str, Any] | None) -> Ro
     return row
 
 
+@cache
 def is_model_output(name: str) -> bool:
     return name not in ("actions", "rewards") and not follows_observations(name)
 
