@@ -1,0 +1,48 @@
+"""The built-in plugins. They register, and use the core, exactly as a third party's would."""
+
+from rltrain import Register, hookimpl
+
+FRESH = "epochs over fresh steps"
+REPLAY = "replay"
+SEQUENCES = "sequences"
+ENV = "an env to step"
+
+
+@hookimpl
+def rltrain_register(register: Register) -> None:
+    def add(kind: str, name: str, module: str, factory: str, config: str = "", **declarations: object) -> None:
+        path = f"{__name__}.{kind}s.{module}"
+        register(kind, name, f"{path}:{factory}", *([f"{path}:{config}"] if config else []), **declarations)
+
+    add("algorithm", "ppo", "ppo", "PPO", "PPOConfig", needs=[FRESH, ENV], usual={"model.init": "orthogonal"})
+    off_policy = {"needs": [REPLAY], "brings": {"buffer": "uniform"}}
+    wide = {"model.hidden": [256, 256], "model.activation": "relu", "runner.num_envs": 1}
+    dqn = wide | {"runner.fragment_length": 16, "stop.default_steps": 50_000}
+    add("algorithm", "dqn", "dqn", "DQN", "DQNConfig", actions=["Discrete"], usual=dqn, **off_policy)
+    sac = wide | {"runner.fragment_length": 1, "stop.default_steps": 20_000}
+    add("algorithm", "sac", "sac", "SAC", "SACConfig", actions=["bounded Box", "Discrete"], usual=sac, **off_policy)
+
+    add("buffer", "rollout", "rollout", "RolloutBuffer", gives=[FRESH, SEQUENCES])
+    for name in ("uniform", "prioritized", "reservoir", "mixin"):
+        gives = [REPLAY] if name == "reservoir" else [REPLAY, SEQUENCES]
+        add("buffer", name, name, f"{name.title()}Buffer.from_config", f"{name.title()}Config", gives=gives)
+
+    add("runner", "local", "local", "LocalRunner", "LocalConfig", gives=[ENV])
+
+    add("model", "auto", "feedforward", "Auto", "CNNConfig")
+    add("model", "mlp", "feedforward", "MLP", "MLPConfig")
+    add("model", "cnn", "feedforward", "CNN", "CNNConfig")
+    add("model", "lstm", "recurrent", "LSTM", "RecurrentConfig", needs=[SEQUENCES])
+    add("model", "gru", "recurrent", "GRU", "RecurrentConfig", needs=[SEQUENCES])
+    add("model", "gtrxl", "gtrxl", "GTrXL", "GTrXLConfig", needs=[SEQUENCES])
+
+    add("env", "gymnasium", "gymnasium_source", "gymnasium_source", "GymnasiumConfig")
+
+    add("connector", "normalize_obs", "normalize", "NormalizeObs", "NormalizeConfig")
+    add("connector", "normalize_reward", "normalize", "NormalizeReward", "NormalizeConfig")
+    add("connector", "clip_reward", "clip_reward", "ClipReward", "ClipRewardConfig")
+    add("connector", "frame_stack", "frame_stack", "FrameStack", "FrameStackConfig")
+    add("connector", "prev_action_reward", "prev_action_reward", "PrevActionReward", "PrevActionRewardConfig")
+
+    add("logger", "console", "console", "ConsoleLogger")
+    add("logger", "jsonl", "jsonl", "JsonlLogger")

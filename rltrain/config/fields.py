@@ -21,11 +21,16 @@ def setting(
     at_most: float | None = None,
     below: float | None = None,
     choices: Sequence[str] = (),
+    usual: str | None = None,
+    path: bool = False,
 ) -> Any:
-    """A field of a config dataclass. The bounds and choices of a list apply to each of its items."""
+    """A field of a config dataclass. The bounds and choices of a list apply to each of its items.
+
+    `usual` is the key under which the selected algorithm may suggest another default. A `path` is made absolute.
+    """
     limits = zip(_BOUNDS, (at_least, above, at_most, below), strict=True)
     bounds = {words: limit for words, limit in limits if limit is not None}
-    metadata = {"help": help, "bounds": bounds, "choices": choices}
+    metadata = {"help": help, "bounds": bounds, "choices": choices, "usual": usual, "path": path}
     return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
 
 

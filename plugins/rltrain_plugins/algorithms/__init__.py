@@ -1,0 +1,1 @@
+"""Algorithms: each is its networks, a loss and a schedule."""

@@ -1,0 +1,1 @@
+"""Connectors: what a policy sees and learns from."""

@@ -1,0 +1,1 @@
+"""Env sources, and the adapters that batch their envs."""

@@ -1,0 +1,1 @@
+"""Models: the layers that algorithms build their networks from."""

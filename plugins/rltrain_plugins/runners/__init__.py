@@ -1,0 +1,1 @@
+"""Runners: where experience comes from."""

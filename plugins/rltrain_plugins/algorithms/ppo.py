@@ -1,0 +1,162 @@
+"""Proximal policy optimisation; Schulman et al. 2017. To change a loss term, subclass `PPO` and override its method."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain import (
+    Adam,
+    Algorithm,
+    AlgorithmSetup,
+    Batch,
+    Buffer,
+    Episodes,
+    Loss,
+    Observations,
+    Phase,
+    masked_mean,
+    setting,
+)
+from rltrain.distributions import ActionHead
+from rltrain.hyperparameters import SCHEDULES
+from rltrain.spaces import has_image
+
+
+@dataclass(kw_only=True)
+class PPOConfig:
+    gamma: float = setting(0.99, "Discount", at_least=0, at_most=1)
+    gae_lambda: float = setting(0.95, "Decay of the advantage's trace", at_least=0, at_most=1)
+    batch_size: int = setting(256, "Steps in a minibatch", at_least=2)
+    epochs: int = setting(8, "Passes over each rollout", at_least=1)
+    lr: float = setting(1e-3, "Adam's learning rate", at_least=0)
+    lr_schedule: str = setting("linear", "How lr falls to 0 over the budget", choices=tuple(SCHEDULES))
+    clip: float = setting(0.2, "How far the probability ratio may move from 1", above=0)
+    clip_schedule: str = setting("constant", "How clip falls to 0", choices=tuple(SCHEDULES))
+    entropy_weight: float = setting(0.0, "Weight of the entropy bonus", at_least=0)
+    entropy_schedule: str = setting("constant", "How entropy_weight falls to 0", choices=tuple(SCHEDULES))
+    value_weight: float = setting(0.5, "Weight of the value loss", at_least=0)
+    value_clip: float | None = setting(None, "How far a value may move from the rollout's", above=0)
+    max_grad_norm: float | None = setting(0.5, "Clip the gradient to this norm", above=0)
+    target_kl: float | None = setting(None, "End an iteration's updates once the KL passes 1.5 times this", above=0)
+    normalize_advantages: bool = setting(True, "Standardise advantages in each minibatch")
+    log_std: float = setting(0.0, "Initial log std of Box actions, whose bounds are at -1 and 1")
+    share_encoder: bool | None = setting(None, "One encoder for actor and critic; by default for images only")
+
+
+def gae(deltas: np.ndarray, decays: np.ndarray) -> np.ndarray:
+    """A[t] = delta[t] + decay[t] * A[t + 1]; Schulman et al. 2016, eq. 16. Each pass doubles the reach of the sums."""
+    advantages, decays, reach = deltas.copy(), decays.copy(), 1
+    while decays[:-reach].any():
+        advantages[:-reach] += decays[:-reach] * advantages[reach:]
+        decays[:-reach] = decays[:-reach] * decays[reach:]
+        reach *= 2
+    return advantages
+
+
+def advantages_of(episodes: Episodes, values: np.ndarray, *, gamma: float, gae_lambda: float) -> np.ndarray:
+    """GAE for every row. Each chunk bootstraps from the value of its last observation, unless it terminated."""
+    last = episodes.last_rows
+    next_values = np.append(values[1:], 0.0)
+    next_values[last[episodes.terminated] - 1] = 0
+    deltas = episodes.learning_rewards + gamma * next_values - values
+    decays = np.full(len(values), gamma * gae_lambda)
+    deltas[last] = decays[last] = 0
+    return gae(deltas, decays)
+
+
+def standardized(values: Tensor, mask: Tensor) -> Tensor:
+    centred = values - masked_mean(values, mask)
+    return centred / (masked_mean(centred.square(), mask).sqrt() + 1e-8)
+
+
+def clipped_policy_loss(log_ratio: Tensor, advantages: Tensor, *, clip: Tensor | float) -> Tensor:
+    """-min(rA, clamp(r, 1 - clip, 1 + clip) A), eq. 7. [B], [B] -> [B]."""
+    ratio = log_ratio.exp()
+    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, clip: float | None) -> Tensor:
+    """The squared error, and with `clip` no less than that of a value held near the old one. All [B]."""
+    error = (values - returns).square()
+    if clip is None:
+        return error
+    return torch.maximum(error, (old_values + (values - old_values).clamp(-clip, clip) - returns).square())
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """(r - 1) - log r: an unbiased estimate of KL(old, new) that is never negative. [B] -> [B]."""
+    return log_ratio.exp() - 1 - log_ratio
+
+
+class PPO(Algorithm):
+    def __init__(self, config: PPOConfig, setup: AlgorithmSetup) -> None:
+        super().__init__()
+        self.config, self.metrics = config, setup.metrics
+        self.distribution = ActionHead(setup.action_space, log_std=config.log_std)
+        self.encoder = setup.encoder("actor")
+        self.actor = setup.head(self.encoder.width, self.distribution.width, gain=0.01)
+        shared = has_image(setup.observation_space) if config.share_encoder is None else config.share_encoder
+        self.critic_encoder = self.encoder if shared else setup.encoder("critic")
+        self.critic = setup.head(self.critic_encoder.width, 1, gain=1.0)
+
+        self.clip = setup.hyperparameter("clip", config.clip, config.clip_schedule)
+        self.entropy_weight = setup.hyperparameter("entropy_weight", config.entropy_weight, config.entropy_schedule)
+        self.value_weight = setup.hyperparameter("value_weight", config.value_weight)
+        lr = setup.hyperparameter("lr", config.lr, config.lr_schedule)
+        optimizer = Adam(self.parameters(), lr=lr, max_grad_norm=config.max_grad_norm, eps=1e-5)
+        self.step = setup.fuse(Phase("total", self.loss, [optimizer]))
+        self.values_of = setup.on_rows(lambda obs: self.critic(self.critic_encoder(obs)).squeeze(1))
+        self.noise_width = self.distribution.noise_width
+        self.updates_per_step = config.epochs / config.batch_size
+
+    def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
+        distribution = self.distribution(self.actor(self.encoder(obs)), obs.action_mask)
+        if noise is None:
+            return {"actions": distribution.mode()}
+        actions = distribution.sample(noise)
+        return {"actions": actions, "logp": distribution.log_prob(actions)}
+
+    def process(self, episodes: Episodes) -> None:
+        values = self.values_of(episodes)
+        advantages = advantages_of(episodes, values, gamma=self.config.gamma, gae_lambda=self.config.gae_lambda)
+        episodes.columns |= {"values": values, "advantages": advantages.astype(np.float32)}
+        rows = episodes.step_rows
+        if (variance := (values + advantages)[rows].var()) > 0:
+            self.metrics.add("explained_variance", 1 - advantages[rows].var() / variance)
+
+    def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
+        for _ in range(self.config.epochs):
+            for batch in buffer:
+                yield batch
+                if self.config.target_kl and self.step.latest("kl") > 1.5 * self.config.target_kl:
+                    return
+
+    def loss(self, batch: Batch) -> Loss:
+        obs, mask = batch["obs"], batch["mask"]
+        features = self.encoder(obs)
+        distribution = self.distribution(self.actor(features), obs.action_mask)
+        values = self.critic(features if self.critic_encoder is self.encoder else self.critic_encoder(obs)).squeeze(1)
+        log_ratio = (distribution.log_prob(batch["actions"]) - batch["logp"]) * mask
+        advantages = (
+            standardized(batch["advantages"], mask) if self.config.normalize_advantages else batch["advantages"]
+        )
+
+        policy_loss = masked_mean(self.policy_loss(log_ratio, advantages), mask)
+        value_loss = masked_mean(self.value_loss(values, batch["values"], batch["values"] + batch["advantages"]), mask)
+        entropy = masked_mean(distribution.entropy(), mask)
+        with torch.no_grad():
+            kl = masked_mean(approximate_kl(log_ratio), mask)
+            clip_fraction = masked_mean((log_ratio.exp() - 1).abs() > self.clip, mask)
+        metrics = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+        total = policy_loss + self.value_weight * value_loss - self.entropy_weight * entropy
+        return Loss(total, metrics | {"kl": kl, "clip_fraction": clip_fraction})
+
+    def policy_loss(self, log_ratio: Tensor, advantages: Tensor) -> Tensor:
+        return clipped_policy_loss(log_ratio, advantages, clip=self.clip)
+
+    def value_loss(self, values: Tensor, old_values: Tensor, returns: Tensor) -> Tensor:
+        return clipped_value_loss(values, old_values, returns, clip=self.config.value_clip)

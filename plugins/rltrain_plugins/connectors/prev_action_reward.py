@@ -1,0 +1,46 @@
+"""Shows the policy what it last did and what that earned."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Dict
+
+from rltrain import Connector, ConnectorSetup, UserError, View, setting
+from rltrain.connectors import zero_unless
+from rltrain.spaces import Flatten
+from rltrain.trees import Tree, tree_map
+
+
+@dataclass(kw_only=True)
+class PrevActionRewardConfig:
+    actions: int = setting(1, "How many earlier actions", at_least=0)
+    rewards: int = setting(1, "How many earlier rewards", at_least=0)
+
+
+class PrevActionReward(Connector):
+    """The observation becomes `{"obs": ..., "previous": [actions, rewards]}`, oldest first, discrete actions one-hot."""
+
+    def __init__(self, config: PrevActionRewardConfig, setup: ConnectorSetup) -> None:
+        super().__init__(config, setup)
+        if not config.actions and not config.rewards:
+            raise UserError("prev_action_reward has actions=0 and rewards=0. Raise one, or leave the connector out.")
+        self.flatten = Flatten(setup.action_space)
+        views = {"obs": View("obs")}
+        if config.actions:
+            shifts = f"{-config.actions}:-1"
+            views |= {"actions": View("actions", shifts), "present": View("present", shifts)}
+        if config.rewards:
+            views["rewards"] = View("rewards", f"{-config.rewards}:-1")
+        self.views = views
+        previous = Box(-np.inf, np.inf, (config.actions * self.flatten.width + config.rewards,))
+        self.observation_space = Dict({"obs": setup.observation_space, "previous": previous})
+
+    def forward(self, **views: Tree) -> Tree:
+        parts = []
+        if "actions" in views:
+            actions = self.flatten(tree_map(lambda leaf: leaf.flatten(0, 1), views["actions"]))
+            parts.append(zero_unless(views["present"], actions.unflatten(0, views["present"].shape)).flatten(1))
+        if "rewards" in views:
+            parts.append(views["rewards"].float())
+        return {"obs": views["obs"], "previous": torch.cat(parts, dim=1)}

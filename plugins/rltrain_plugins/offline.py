@@ -1,0 +1,1 @@
+"""Registers the plugins of offline training."""

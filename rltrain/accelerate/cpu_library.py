@@ -1,0 +1,68 @@
+"""Turns a recorded program into a cached shared library.
+
+Inductor runs in a process of its own, so the trainer pays neither its memory nor, with a warm cache, its import.
+The cache key is the recorded program itself, so edited code never meets a stale library.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from rltrain.accelerate.recording import Program
+
+_COMPILER = Path(__file__).with_name("cpu_compiler.py")
+
+
+class CompileError(Exception):
+    """There is no C++ compiler, or it failed."""
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("RLTRAIN_CACHE") or platformdirs.user_cache_path("rltrain"))
+
+
+def load(program: Program, arguments: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
+    captured = program.captured
+    job = {
+        "source": program.source,
+        "inputs": [(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for tensor in arguments + captured],
+        "threads": torch.get_num_threads(),
+    }
+    # The library is built for this processor, and a home folder may be shared by unlike machines.
+    toolchain = (torch.__version__, platform.platform(), sorted(torch.cpu.get_capabilities().items()))
+    digest = hashlib.sha256(repr((job, toolchain)).encode() + _COMPILER.read_bytes()).hexdigest()
+    library = cache_directory() / f"{digest[:32]}.so"
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock")):  # the jobs of a sweep compile once between them
+            if not library.exists():
+                _compile(job, library)
+    run = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
+    return lambda inputs: run(inputs + captured)
+
+
+def _compile(job: dict, library: Path) -> None:
+    compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+    if shutil.which(compiler) is None:
+        raise CompileError(f"there is no C++ compiler. Install {compiler}, or name another in CXX.")
+    logging.getLogger("rltrain").info(
+        "Compiling %d operations; later runs reuse the result.", job["source"].count("\n")
+    )
+    command = [sys.executable, "-P", str(_COMPILER), str(library)]
+    # In a session of its own, so that Ctrl-C reaches the trainer alone.
+    done = subprocess.run(command, input=json.dumps(job), capture_output=True, text=True, start_new_session=True)
+    if done.returncode:
+        library.with_suffix(".log").write_text(done.stderr)
+        raise CompileError(f"torch's compiler failed. Its output is in {library.with_suffix('.log')}.")

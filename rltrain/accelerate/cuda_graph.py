@@ -1,0 +1,76 @@
+"""Replays a recorded program as one CUDA graph."""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from rltrain.accelerate import recording
+
+_ALIGNMENT = 16  # bytes; Triton's kernels assume it of their inputs
+_STAGING_BUFFERS = 4
+
+
+def capture(
+    program: recording.Program, arguments: list[Tensor], *, compile: bool
+) -> Callable[[list[Tensor]], list[Tensor]]:
+    device = (arguments + program.captured)[0].device
+    stage = _Stage(arguments, device)
+    inputs = stage.on_device + program.captured
+    run = recording.load(program.source)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.no_grad():
+        # Libraries pick kernels and workspaces on the first calls, which must not move the real weights.
+        scratch = [tensor.clone() for tensor in arguments + program.captured]
+        if compile:
+            run = _compile(run, scratch)
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(2):
+                run(*scratch)
+        torch.cuda.current_stream().wait_stream(stream)
+        with torch.cuda.graph(graph, stream=stream):
+            outputs = list(run(*inputs))
+
+    def replay(arguments: list[Tensor]) -> list[Tensor]:
+        stage.upload(arguments)
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+def _compile(function: Callable[..., list[Tensor]], inputs: list[Tensor]) -> Callable[..., list[Tensor]]:
+    import torch._inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    graph = make_fx(function, tracing_mode="fake")(*inputs)
+    # torch 2.11 fails on the PPO step when it reorders loops.
+    return torch._inductor.compile(graph, list(inputs), options={"loop_ordering_after_fusion": False})
+
+
+class _Stage:
+    """Moves all of a call's arguments to the GPU in one copy that the host does not wait for."""
+
+    def __init__(self, arguments: list[Tensor], device: torch.device) -> None:
+        sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in arguments]
+        starts = [0, *itertools.accumulate(sizes)]
+
+        def split(memory: Tensor) -> list[Tensor]:
+            pairs = zip(arguments, starts, strict=False)
+            return [memory[start : start + like.nbytes].view(like.dtype).view(like.shape) for like, start in pairs]
+
+        self._memory = torch.zeros(starts[-1], dtype=torch.uint8, device=device)
+        self.on_device = split(self._memory)
+        pinned = [torch.zeros(starts[-1], dtype=torch.uint8, pin_memory=True) for _ in range(_STAGING_BUFFERS)]
+        self._hosts = itertools.cycle([(memory, split(memory), torch.cuda.Event()) for memory in pinned])
+
+    def upload(self, arguments: list[Tensor]) -> None:
+        if arguments:
+            memory, parts, copied = next(self._hosts)
+            copied.synchronize()  # waits only when the host is several calls ahead
+            torch._foreach_copy_(parts, arguments)
+            self._memory.copy_(memory, non_blocking=True)
+            copied.record()

@@ -1,0 +1,89 @@
+"""Adam and target networks on flat memory, where an update is a few operations however many layers there are."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def flatten(parameters: Sequence[Tensor]) -> Tensor:
+    """Move the parameters into one vector and make them views of it."""
+    flat = nn.utils.parameters_to_vector(parameters).detach()
+    nn.utils.vector_to_parameters(flat, parameters)
+    return flat
+
+
+class Adam(nn.Module):
+    """Adam (Kingma and Ba 2015) after clipping the gradient's norm. It matches `torch.optim.Adam`.
+
+    It moves the parameters to new memory, so each parameter belongs to one optimiser.
+    """
+
+    steps: Tensor
+    mean: Tensor
+    mean_square: Tensor
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        *,
+        lr: Tensor | float,
+        max_grad_norm: Tensor | float | None = None,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__()
+        self.weights = [weight for weight in dict.fromkeys(parameters) if weight.requires_grad]
+        if any(hasattr(weight, "_rltrain_optimized") for weight in self.weights):
+            raise ValueError("A parameter is in two optimisers. Give it to one, and use that one in both phases.")
+        for weight in self.weights:
+            weight._rltrain_optimized = True  # type: ignore[attr-defined]
+        self.flat = flatten(self.weights)
+        self.lr, self.max_grad_norm, self.betas, self.eps = lr, max_grad_norm, betas, eps
+        self.register_buffer("steps", self.flat.new_zeros(()))
+        self.register_buffer("mean", torch.zeros_like(self.flat))
+        self.register_buffer("mean_square", torch.zeros_like(self.flat))
+
+    def step(self, gradients: Sequence[Tensor]) -> None:
+        gradient = torch.cat([part.reshape(-1) for part in gradients])
+        if self.max_grad_norm is not None:
+            gradient = gradient * (self.max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1.0)
+        beta1, beta2 = self.betas
+        self.steps.add_(1)
+        self.mean.lerp_(gradient, 1 - beta1)
+        self.mean_square.lerp_(gradient.square(), 1 - beta2)
+        spread = self.mean_square.sqrt() * (1 - beta2**self.steps).rsqrt() + self.eps
+        self.flat.sub_(self.lr / (1 - beta1**self.steps) * self.mean / spread)
+
+
+class Target(nn.Module, Generic[Module]):
+    """A copy of a network that takes no gradient and trails the original. Call it as you would the original."""
+
+    def __init__(self, source: Module) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(source).requires_grad_(False)
+        self.flat = flatten(list(self.network.parameters()))
+        self.source_weights = list(source.parameters())
+
+    def forward(self, *arguments: object) -> Tensor:
+        return self.network(*arguments)
+
+    def update(self, tau: Tensor | float = 1.0) -> None:
+        """Move the copy the fraction `tau` of the way to the original."""
+        with torch.no_grad():
+            self.flat.lerp_(_as_vector(self.source_weights), tau)
+
+
+def _as_vector(weights: list[nn.Parameter]) -> Tensor:
+    """The weights end to end, without a copy where an optimiser has already laid them out so."""
+    first, start = weights[0], int(weights[0].storage_offset())
+    stop = start
+    for weight in weights:
+        if weight.untyped_storage()._cdata != first.untyped_storage()._cdata or weight.storage_offset() != stop:
+            return nn.utils.parameters_to_vector(weights)
+        stop += weight.numel()
+    return first.as_strided((stop - start,), (1,), start)

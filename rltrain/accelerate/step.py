@@ -1,0 +1,157 @@
+"""One update as one compiled call: losses, gradients, clipping, optimisers and target updates."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rltrain.accelerate.accelerator import Accelerator
+from rltrain.accelerate.optimizer import Adam
+from rltrain.errors import NonFiniteError
+from rltrain.trees import tree_map
+
+Batch = dict[str, Any]
+
+
+class Loss(NamedTuple):
+    value: Tensor
+    metrics: Mapping[str, Tensor] = {}
+    """Scalars, logged as their mean over the updates."""
+    priority: Tensor | None = None
+    """One value per row, such as the absolute TD error, for prioritized replay."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A loss and the optimisers that it moves. It sees the weights as the phases before it left them."""
+
+    name: str
+    loss: Callable[[Batch], Loss]
+    optimizers: Sequence[Adam]
+    then: Callable[[], object] | None = None
+    """Runs after the optimisers, such as a target update."""
+    every: int = 1
+    """The phase runs on every n-th step."""
+
+
+class FusedStep:
+    """Calling it with a batch runs the phases that are due, and returns the rows' priorities if a phase gave any."""
+
+    def __init__(
+        self,
+        phases: Sequence[Phase],
+        accelerator: Accelerator,
+        *,
+        prepare: Callable[[Batch], Batch] = dict,
+        finish_priority: Callable[[Tensor, Batch], Tensor] = lambda priority, _: priority,
+    ) -> None:
+        self.phases = phases
+        self.calls = 0
+        self._prepare, self._finish_priority, self._device = prepare, finish_priority, accelerator.device
+        self._period = math.lcm(*(phase.every for phase in phases))
+        due = [tuple(i for i, phase in enumerate(phases) if call % phase.every == 0) for call in range(self._period)]
+        compiled = {indices: accelerator(functools.partial(self._run, indices)) for indices in set(due)}
+        self._by_call = [compiled[indices] for indices in due]
+        self._totals = {phase.name: _Totals(accelerator.device) for phase in phases}
+
+    def __call__(self, batch: Batch) -> Tensor | None:
+        self.calls += 1
+        return self._by_call[self.calls % self._period](batch).get("priority")
+
+    def measure(self, raw: Batch) -> dict[str, float]:
+        """Every phase's loss and metrics on a batch, without learning from it."""
+        metrics = {}
+        with torch.no_grad():
+            batch = self._prepare(tree_map(lambda values: values.to(self._device), raw))
+            for phase in self.phases:
+                metrics |= _metrics(phase, phase.loss(batch))
+        return {name: float(value) for name, value in metrics.items()}
+
+    def latest(self, name: str) -> float:
+        """A metric of the last step. On a GPU this waits for that step."""
+        return next(totals.latest(name) for totals in self._totals.values() if name in totals.names)
+
+    def check_finite(self) -> None:
+        """Raise if a loss has been NaN or infinite since the metrics were last taken."""
+        for phase, totals in self._totals.items():
+            if not math.isfinite(totals.loss.item()):
+                bad = ", ".join(name for name, mean in totals.means().items() if not math.isfinite(mean))
+                raise NonFiniteError(
+                    f"The {phase} loss became NaN or infinite by update {self.calls} (not finite: {bad}). "
+                    "Lower the learning rate, or scale the data with connector=[normalize_obs,normalize_reward]."
+                )
+
+    def take_metrics(self) -> dict[str, float]:
+        """The mean of each metric since the last time."""
+        means = {}
+        for totals in self._totals.values():
+            means |= totals.means()
+            totals.table.zero_()
+        return means
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "calls": self.calls,
+            "optimizers": [[optimizer.state_dict() for optimizer in phase.optimizers] for phase in self.phases],
+            "metrics": [{"names": totals.names, "table": totals.table} for totals in self._totals.values()],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.calls = state["calls"]
+        for phase, optimizers, metrics in zip(self.phases, state["optimizers"], state["metrics"], strict=True):
+            for optimizer, saved in zip(phase.optimizers, optimizers, strict=True):
+                optimizer.load_state_dict(saved)
+            self._totals[phase.name].names = metrics["names"]
+            self._totals[phase.name].table.copy_(metrics["table"])
+
+    def _run(self, due: tuple[int, ...], raw: Batch) -> dict[str, Tensor]:
+        batch = self._prepare(raw)
+        result = {}
+        for phase in (self.phases[i] for i in due):
+            with torch.enable_grad():
+                loss = phase.loss(batch)
+            weights = [weight for optimizer in phase.optimizers for weight in optimizer.weights]
+            gradients = iter(torch.autograd.grad(loss.value, weights, materialize_grads=True))
+            with torch.no_grad():
+                self._totals[phase.name].add(_metrics(phase, loss))
+                for optimizer in phase.optimizers:
+                    optimizer.step([next(gradients) for _ in optimizer.weights])
+                if phase.then:
+                    phase.then()
+                if loss.priority is not None:
+                    result["priority"] = self._finish_priority(loss.priority.detach(), raw)
+        return result
+
+
+def _metrics(phase: Phase, loss: Loss) -> dict[str, Tensor]:
+    return {f"{phase.name}_loss": loss.value, **loss.metrics}
+
+
+class _Totals:
+    """A phase's metrics. They stay on the device until they are read: a sync at each update would undo a CUDA graph."""
+
+    CAPACITY = 64
+
+    def __init__(self, device: torch.device) -> None:
+        self.names: list[str] = []
+        self.table = torch.zeros(2, self.CAPACITY, device=device)  # the sums and the latest values; a count first
+        self.loss = self.table[0, 1]
+
+    def add(self, metrics: Mapping[str, Tensor]) -> None:
+        if len(metrics) >= self.CAPACITY:
+            raise ValueError(f"A loss can log {self.CAPACITY - 2} metrics at most. Split them between phases.")
+        self.names = list(metrics)
+        values = torch.stack([self.table.new_ones(()), *metrics.values()])
+        values = torch.nn.functional.pad(values, (0, self.CAPACITY - len(values)))
+        self.table.copy_(torch.stack([self.table[0] + values, values]))
+
+    def latest(self, name: str) -> float:
+        return self.table[1, 1 + self.names.index(name)].item()
+
+    def means(self) -> dict[str, float]:
+        count, *sums = self.table[0].tolist()
+        return {name: total / count for name, total in zip(self.names, sums, strict=False) if count}

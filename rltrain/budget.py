@@ -1,0 +1,83 @@
+"""How long a run is: its stop conditions, and what follows from its length and size."""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from rltrain.config.schema import Config, StopConfig
+from rltrain.errors import UserError
+from rltrain.policy_module import PolicyModule
+
+_COMPILE_SECONDS = 20.0  # a cold compile, about
+_LARGE_UPDATE = 4e6  # rows times weights, above which more threads or a GPU pay
+
+
+@dataclass(frozen=True)
+class Budget:
+    env_steps: float
+    updates: float
+    seconds: float
+
+    @classmethod
+    def of(cls, stop: StopConfig, *, online: bool) -> "Budget":
+        """The default budget applies only where the user set no stop condition."""
+        env_steps, updates = stop.env_steps, stop.updates
+        if env_steps and not online:
+            raise UserError(
+                f"This runner steps no env, so stop.env_steps would never be met. Use stop.updates={env_steps}."
+            )
+        if not (env_steps or updates or stop.seconds or stop.episode_return is not None):
+            env_steps, updates = (stop.default_steps, None) if online else (None, stop.default_steps)
+        return cls(env_steps or math.inf, updates or math.inf, stop.seconds or math.inf)
+
+    def reached(self, env_steps: int, updates: int, seconds: float) -> str | None:
+        if env_steps >= self.env_steps:
+            return "env_steps"
+        return "updates" if updates >= self.updates else "seconds" if seconds >= self.seconds else None
+
+    def progress(self, env_steps: int, updates: int, seconds: float) -> float:
+        """From 0 to 1. The clock counts only where nothing else does, so that a seed reproduces wherever it can."""
+        if self.env_steps == self.updates == math.inf:
+            return seconds / self.seconds
+        return max(env_steps / self.env_steps, updates / self.updates)
+
+
+def _work(module: PolicyModule) -> int:
+    return module.batch_size * sum(weight.numel() for weight in module.parameters())
+
+
+def choose_threads(modules: Iterable[PolicyModule]) -> int:
+    large = max(map(_work, modules)) >= _LARGE_UPDATE
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, 8) if large else 1
+
+
+def choose_device(requested: str, modules: Iterable[PolicyModule]) -> str:
+    if requested == "auto":
+        return "cuda" if max(map(_work, modules)) >= _LARGE_UPDATE and torch.cuda.is_available() else "cpu"
+    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if requested not in available and not (requested == "cuda" and len(available) > 1):
+        raise UserError(f"device={requested} is not available here. Choices: auto, {', '.join(available)}.")
+    return requested
+
+
+def compile_after(config: Config, budget: Budget, modules: Iterable[PolicyModule], steps_per_action: int) -> float:
+    """The number of updates after which to compile: 0, infinity, or for a run of unknown length the break-even point.
+
+    It depends on the config alone, never on timing or on the cache, so that a seed reproduces.
+    """
+    if config.compile != "auto":
+        return 0 if config.compile == "true" else math.inf
+    modules = list(modules)
+    updates_per_step = sum(module.algorithm.updates_per_step for module in modules)
+    # Seconds that compiling saves on each update, and on the acting between two updates.
+    saving = 7e-4 + max(map(_work, modules)) * 3e-11
+    saving += 5e-5 / (steps_per_action * updates_per_step) if steps_per_action else 0
+    break_even = _COMPILE_SECONDS / saving
+    updates = min(budget.updates, budget.env_steps * updates_per_step)
+    if updates < break_even or budget.seconds < 2 * _COMPILE_SECONDS:
+        return math.inf
+    return break_even if config.stop.episode_return is not None else 0

@@ -1,0 +1,24 @@
+"""The `rltrain` command."""
+
+import importlib
+import sys
+
+from rltrain.console import report_errors
+from rltrain.errors import unknown
+
+COMMANDS = {
+    "plugins": "List every option of every group, with its package",
+}
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    command = "train"
+    with report_errors():
+        if arguments and arguments[0].isalpha():
+            command, *arguments = arguments
+            if command not in (*COMMANDS, "train"):
+                raise unknown("command", command, COMMANDS, hint="To train, give overrides such as algorithm=ppo.")
+        if command == "train" and {"-h", "--help"} & set(arguments):
+            command, arguments = "help", [argument for argument in arguments if not argument.startswith("-")]
+        importlib.import_module(f"rltrain.commands.{command}").main(arguments)

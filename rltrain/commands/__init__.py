@@ -1,0 +1,1 @@
+"""One module for each command. Each has `main(arguments)`, and its docstring is its help."""

@@ -1,0 +1,51 @@
+"""`rltrain --help`. Alone it imports no plugin's code; with overrides it shows the selected parts' settings too."""
+
+import dataclasses
+import json
+import textwrap
+from typing import Any
+
+from rltrain.cli import COMMANDS
+from rltrain.config import compose, typed
+from rltrain.config.schema import Settings
+from rltrain.registry import LIST_KINDS, SINGLE_KINDS
+
+_USAGE = """\
+rltrain trains reinforcement-learning policies. Bare, it trains PPO on CartPole-v1.
+
+  rltrain env.id=Acrobot-v1 stop.env_steps=300000    change settings
+  rltrain experiment=ppo_pendulum                    use a tuned preset
+  rltrain -m seed=0,1,2                              sweep
+  rltrain algorithm=ppo --help                       show the selected parts' settings too
+  rltrain --hydra-help                               show Hydra's own flags
+"""
+
+
+def main(overrides: list[str]) -> None:
+    registry = compose.prepare(overrides)
+    config = typed.from_composed(compose.compose(overrides)) if overrides else None
+    print(_USAGE + "\nCommands (each has its own --help)")
+    for command, summary in COMMANDS.items():
+        print(f"  {command:<12}{summary}")
+    print(f"\nGroups (these take a list, as in connector=[a,b]: {', '.join(LIST_KINDS)})")
+    for kind in (*SINGLE_KINDS, *LIST_KINDS, "experiment"):
+        names = ", ".join(plugin.name for plugin in registry.options(kind)) or "(none installed)"
+        print(textwrap.fill(names, 120, initial_indent=f"  {kind:<12}", subsequent_indent=" " * 14))
+    print("\nSettings")
+    _describe(config or Settings(), "", Settings)
+    for part in config.parts if config else ():
+        print(f"\n{part}")
+        kind = part.plugin.kind
+        _describe(part.config, f"{kind}.{part.plugin.name}." if kind in LIST_KINDS else f"{kind}.", part.config)
+
+
+def _describe(config: Any, prefix: str, schema: Any) -> None:
+    for field in dataclasses.fields(schema):
+        value = getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            _describe(value, f"{prefix}{field.name}.", value)
+        else:
+            shown = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
+            choices = field.metadata.get("choices")
+            text = field.metadata.get("help", "") + (f" ({', '.join(choices)})" if choices else "")
+            print(f"  {f'{prefix}{field.name}={shown}':<38} {text}".rstrip())

@@ -1,0 +1,80 @@
+"""The settings that belong to no plugin, and the typed whole."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rltrain.config.dataset import DatasetConfig
+from rltrain.config.fields import setting
+from rltrain.registry import Plugin
+
+
+@dataclass(kw_only=True)
+class StopConfig:
+    env_steps: int | None = setting(None, "Stop after this many env steps", at_least=1)
+    updates: int | None = setting(None, "Stop after this many minibatch updates", at_least=1)
+    episode_return: float | None = setting(None, "Stop when the mean training or evaluation return reaches this")
+    seconds: float | None = setting(None, "Stop after this much training time", above=0)
+    default_steps: int = setting(100_000, "The budget when no other is set", at_least=1, usual="stop.default_steps")
+
+
+@dataclass(kw_only=True)
+class EvalConfig:
+    episodes: int = setting(10, "Episodes in each evaluation; 0 turns evaluation off", at_least=0)
+    every_steps: int | None = setting(None, "Also evaluate during training, this often", at_least=1)
+    num_envs: int = setting(10, "Evaluation envs that run side by side", at_least=1)
+    env_kwargs: dict[str, Any] = setting({}, "Laid over env.kwargs for the evaluation envs")
+    explore: bool = setting(False, "Sample actions instead of taking the greedy ones")
+    horizon: int | None = setting(None, "Cut evaluation episodes here; by default runner.horizon", at_least=1)
+
+
+@dataclass(kw_only=True)
+class MetricsConfig:
+    every_steps: int = setting(1000, "Steps between rows of metrics", at_least=1)
+    window: int = setting(20, "Episode means cover at least this many of the latest episodes", at_least=1)
+    info: dict[str, Any] = setting({}, "Info keys to report for each episode, as key: last, sum or mean")
+
+
+@dataclass(kw_only=True)
+class Settings:
+    seed: int = setting(0, "Every random generator derives from this", at_least=0)
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+    threads: int | None = setting(None, "CPU threads; by default one, or all cores for a large model", at_least=1)
+    compile: str = setting("auto", "auto compiles runs long enough to gain", choices=("auto", "true", "false"))
+    precision: str = setting("fp32", "bf16 runs the hidden layers in bfloat16", choices=("fp32", "bf16"))
+    plugins: list[str] = setting([], "Local files with plugins or env registrations")
+    objective: str = setting("eval_return_mean", "The metric that a sweep ranks and searches by")
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+    stop: StopConfig = field(default_factory=StopConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    metrics: MetricsConfig = field(default_factory=MetricsConfig)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A selected plugin and its checked settings."""
+
+    plugin: Plugin
+    config: Any
+
+    def build(self, *arguments: Any) -> Any:
+        return self.plugin.build(self.config, *arguments)
+
+    def __str__(self) -> str:
+        return f"{self.plugin.kind}={self.plugin.name}"
+
+
+@dataclass(kw_only=True)
+class Config(Settings):
+    algorithm: Part
+    buffer: Part
+    runner: Part
+    model: Part
+    env: Part
+    connector: list[Part]
+    logger: list[Part]
+    callback: list[Part]
+
+    @property
+    def parts(self) -> list[Part]:
+        singles = [self.algorithm, self.buffer, self.runner, self.model, self.env]
+        return [*singles, *self.connector, *self.logger, *self.callback]

@@ -1,0 +1,108 @@
+"""Shows the registry to Hydra as config groups.
+
+Hydra's ConfigStore wants every option's dataclass up front, which would import every plugin for every run.
+This source imports only the selected ones, and lists names without importing anything.
+"""
+
+import dataclasses
+import json
+from typing import Any
+from urllib.parse import quote, unquote
+
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import DictConfig, OmegaConf
+
+from rltrain.config.schema import Settings
+from rltrain.registry import LIST_KINDS, SINGLE_KINDS, Plugin, Registry
+
+_SETTINGS = "settings"
+
+
+def install(registry: Registry) -> None:
+    """Make the next Hydra that starts see this registry."""
+    _SearchPath.registry = registry
+    Plugins.instance().register(_SearchPath)
+    Plugins.instance().register(RegistrySource)
+
+
+class _SearchPath(SearchPathPlugin):
+    registry: Registry
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        search_path.append("rltrain", f"rltrain://{quote(json.dumps(self.registry.files))}")
+        for folder in self.registry.config_dirs[1:]:
+            search_path.append("rltrain", f"file://{folder}")
+
+
+class RegistrySource(ConfigSource):
+    """Its path names the local plugin files, so that a launcher's worker can rebuild the registry."""
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        self._registry = Registry(json.loads(unquote(self.path)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RegistrySource, (self.provider, self.full_path())
+
+    def __deepcopy__(self, memo: object) -> "RegistrySource":
+        return self
+
+    @staticmethod
+    def scheme() -> str:
+        return "rltrain"
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return config_path in ("", *SINGLE_KINDS, *LIST_KINDS)
+
+    def is_config(self, config_path: str) -> bool:
+        return config_path.removesuffix(".yaml") == _SETTINGS or self._plugin(config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        plugin = self._plugin(config_path)
+        node = _option(plugin) if plugin else _defaults(Settings)
+        return ConfigResult(self.provider, self.full_path(), node, header={"package": "_global_"})
+
+    def _plugin(self, config_path: str) -> Plugin | None:
+        kind, _, name = config_path.removesuffix(".yaml").partition("/")
+        plugin = self._registry.find(kind, name)
+        return plugin if plugin and plugin.factory else None
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        if config_path == "":
+            return [] if results_filter == ObjectType.CONFIG else sorted(SINGLE_KINDS + LIST_KINDS)
+        return [] if results_filter == ObjectType.GROUP else [p.name for p in self._registry.options(config_path)]
+
+
+def _option(plugin: Plugin) -> DictConfig:
+    """The option's defaults. Only a selected option has a `name`, so keys that a preset merely tuned select nothing."""
+    node = OmegaConf.create()
+    if plugin.brings:
+        node.defaults = [{f"override /{kind}": choice} for kind, choice in plugin.brings.items()]
+    for key, value in plugin.usual.items():
+        OmegaConf.update(node, f"usual.{key}", value)
+    settings = _defaults(plugin.config_class, name=plugin.name)
+    node[plugin.kind] = {plugin.name: settings} if plugin.kind in LIST_KINDS else settings
+    return node
+
+
+def _defaults(config_class: Any, **first: str) -> DictConfig:
+    node, typed = OmegaConf.create(first), OmegaConf.to_container(OmegaConf.structured(config_class))
+    assert isinstance(typed, dict)
+    for field in dataclasses.fields(config_class):
+        default = typed[field.name]
+        if dataclasses.is_dataclass(field.type):
+            node[field.name] = _defaults(field.type)
+        elif field.metadata.get("usual"):
+            node[field.name] = f"${{oc.select:usual.{field.metadata['usual']},{json.dumps(default)}}}"
+        else:
+            node[field.name] = default
+            if isinstance(default, dict):
+                OmegaConf.set_struct(node[field.name], False)  # `env.kwargs.size=5` needs no `+`
+    return node

@@ -1,0 +1,1 @@
+"""Reads logged episodes through the `dataset` plugins."""

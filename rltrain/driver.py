@@ -1,0 +1,27 @@
+"""The training loop. On-policy, off-policy and offline training are all this one."""
+
+from collections.abc import Mapping
+
+from rltrain.learner import Learner
+from rltrain.protocols import Runner
+from rltrain.run import Run
+
+
+def drive(runner: Runner, learners: Mapping[str, Learner], run: Run) -> None:
+    while not run.stop_reason:
+        sample = runner.sample()
+        for policy, episodes in sample.episodes.items():
+            learner = learners.get(policy)  # a frozen policy has none
+            if learner is None:
+                continue
+            fresh_steps = episodes.steps
+            if fresh_steps:
+                learner.process(episodes)
+            learner.buffer.add(episodes)
+            for batch in learner.batches(fresh_steps if sample.pace is None else sample.pace):
+                priorities = learner.update(batch)
+                if priorities is not None:
+                    learner.buffer.update_priorities(index=batch["index"], priority=priorities)
+            learner.observe(episodes)
+        run.end_iteration(sample)
+        runner.sync()

@@ -1,0 +1,61 @@
+"""Averages between two rows of metrics."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+class Means:
+    def __init__(self) -> None:
+        self.totals: dict[str, list[float]] = {}
+
+    def add(self, name: str, value: float) -> None:
+        total = self.totals.setdefault(name, [0.0, 0])
+        total[0] += float(value)
+        total[1] += 1
+
+    def take(self) -> dict[str, float]:
+        """The mean of each value since the last time."""
+        totals, self.totals = self.totals, {}
+        return {name: total / count for name, (total, count) in totals.items()}
+
+
+def summarize(episodes: Mapping[str, np.ndarray], prefix: str) -> dict[str, float]:
+    """The mean of each per-episode value, over the episodes that have it."""
+    known = {name: values[~np.isnan(values)] for name, values in episodes.items() if name != "env"}
+    return {f"{prefix}{name}_mean": float(values.mean()) for name, values in known.items() if len(values)}
+
+
+class EpisodeWindow:
+    """The episodes that ended since the last row, and enough earlier ones to make up `size`."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.total = 0
+        self._fresh = 0
+        self._parts: list[Mapping[str, np.ndarray]] = []
+
+    def add(self, finished: Mapping[str, np.ndarray]) -> None:
+        self._parts.append(finished)
+        self._fresh += len(finished["return"])
+        self.total += len(finished["return"])
+
+    def episodes(self) -> dict[str, np.ndarray]:
+        keep = max(self.size, self._fresh)
+        names = self._parts[0] if self._parts else ()
+        merged = {name: np.concatenate([part[name] for part in self._parts])[-keep:] for name in names}
+        self._parts = [merged] if merged else []
+        return merged
+
+    def take(self) -> dict[str, float]:
+        summary = summarize(self.episodes(), "episode_")
+        self._fresh = 0
+        return summary
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"total": self.total, "fresh": self._fresh, "episodes": self.episodes()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.total, self._fresh = state["total"], state["fresh"]
+        self._parts = [state["episodes"]] if state["episodes"] else []

@@ -1,0 +1,111 @@
+"""One policy's connectors and algorithm: all that acting needs, and all that is saved as its weights."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import nn
+
+from rltrain.accelerate import Accelerator
+from rltrain.algorithm import Algorithm, AlgorithmSetup
+from rltrain.batches import Batches
+from rltrain.config.compatibility import check_actions
+from rltrain.config.schema import Config
+from rltrain.connectors import Pipeline
+from rltrain.errors import UserError, unknown
+from rltrain.hyperparameters import Hyperparameters
+from rltrain.networks import Model, Observations, Sequences
+from rltrain.protocols import Batch
+from rltrain.seeding import derive_seed, global_generators
+from rltrain.spaces import Spaces, action_kind, zeros
+from rltrain.trees import Tree, tree_map
+from rltrain.views import PRESENT, BatchSpec, View
+
+
+class PolicyModule(nn.Module):
+    def __init__(self, name: str, config: Config, spaces: Spaces, accelerator: Accelerator) -> None:
+        super().__init__()
+        check_actions(config, action_kind(spaces.action), spaces.action)
+        self.name, self.config, self.spaces, self.accelerator = name, config, spaces, accelerator
+        self.bf16 = config.precision == "bf16"
+        self.gamma: float = config.algorithm.config.gamma
+        self.batch_size: int = config.algorithm.config.batch_size
+        self.batches = Batches(self)
+        with global_generators(derive_seed(config.seed, name, "weights"), accelerator.device), accelerator.device:
+            self.model: Model = config.model.build()
+            self.pipeline = Pipeline(spaces, [*(c.build for c in config.connector), *self.model.connectors], self.gamma)
+            self.hyperparameters = Hyperparameters()
+            self.setup = AlgorithmSetup(self, derive_seed(config.seed, name, "algorithm"))
+            self.algorithm: Algorithm = config.algorithm.build(self.setup)
+        memories = {encoder.name: encoder.memory for encoder in self.setup.encoders if encoder.memory is not None}
+        self.state_views = {f"state.{n}": View(f"state.{n}", f"{-m.depth}:-1") for n, m in memories.items()}
+        self._state_widths = {name: (memory.depth, memory.state_width) for name, memory in memories.items()}
+        self._check_sequences()
+
+    @property
+    def views(self) -> list[View]:
+        return [*self.pipeline.views.values(), *self.state_views.values(), *self.pipeline.chunk_views]
+
+    @property
+    def lookback(self) -> int:
+        return self.model.burn_in + max(view.lookback for view in self.views)
+
+    def act(self, obs: Observations, noise: torch.Tensor | None) -> dict[str, Tree]:
+        """The algorithm's outputs, and the new state of every memory: also of those that only learning reads."""
+        outputs = self.algorithm.act(obs, noise)
+        if obs.sequences is not None:
+            for encoder in self.setup.encoders:
+                if encoder.name not in obs.sequences.states:
+                    encoder(obs)
+            outputs |= {f"state.{name}": state for name, state in obs.sequences.states.items()}
+        return outputs
+
+    def measure(self, batch: Batch) -> dict[str, float]:
+        """The algorithm's losses and metrics on a buffer's batch. Weights and random streams stay as they were."""
+        state = self.setup.rng.bit_generator.state
+        batch = self.algorithm.with_noise(batch)
+        self.setup.rng.bit_generator.state = state
+        return self.algorithm.step.measure(batch)
+
+    @functools.cached_property
+    def outputs(self) -> dict[str, Tree]:
+        """Zero-row arrays with the shape and dtype of each column that acting produces."""
+        device = self.accelerator.device
+        values = tree_map(lambda leaf: torch.as_tensor(leaf, device=device), zeros(self.pipeline.observation_space, 1))
+        past = {name: torch.zeros(1, *shape, device=device) for name, shape in self._state_widths.items()}
+        obs = Observations(values, None, Sequences(1, past) if past else None)
+        with torch.no_grad():
+            outputs = self.act(obs, torch.full((1, self.algorithm.noise_width), 0.5, device=device))
+        return tree_map(lambda leaf: leaf.numpy(force=True)[:0], outputs)
+
+    @functools.cached_property
+    def columns(self) -> dict[str, Tree]:
+        """The same for each column of this policy's `Episodes`."""
+        columns = {"obs": zeros(self.spaces.observation, 0), "rewards": np.zeros(0), **self.outputs}
+        for view in self.views:
+            if view.column.startswith("infos"):
+                columns[view.column] = np.zeros((0, *view.shape), object if view.column == "infos" else np.float32)
+        for view in self.pipeline.views.values():
+            if view.column not in (*columns, PRESENT):
+                raise unknown("column in a connector's view:", view.column, columns)
+        return columns
+
+    def batch_spec(self) -> BatchSpec:
+        return BatchSpec(
+            batch_size=self.batch_size // (self.model.seq_len or 1),
+            gamma=self.gamma,
+            views=self.pipeline.views,
+            seq_len=self.model.seq_len,
+            burn_in=self.model.burn_in,
+            start_views=self.state_views,
+            columns=self.columns,
+            seed=derive_seed(self.config.seed, self.name, "buffer"),
+        )
+
+    def _check_sequences(self) -> None:
+        if self.model.seq_len and self.batch_size < self.model.seq_len:
+            raise UserError(
+                f"algorithm.batch_size={self.batch_size} counts steps, so it cannot hold one sequence of "
+                f"model.max_seq_len={self.model.seq_len}. Pass algorithm.batch_size={self.model.seq_len} or more, "
+                f"or model.max_seq_len={self.batch_size} or less."
+            )

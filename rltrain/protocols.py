@@ -1,0 +1,170 @@
+"""What the core asks of envs, runners, buffers, loggers and callbacks."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rltrain.episodes.columnar import Episodes
+from rltrain.trees import Tree
+
+if TYPE_CHECKING:
+    from rltrain.config.schema import Config
+    from rltrain.policy_module import PolicyModule
+    from rltrain.run import Run
+    from rltrain.spaces import Spaces
+
+Batch = dict[str, Any]
+Agent = Hashable
+"""An agent's id. The one agent of a single-agent env is `None`."""
+
+
+class Stateful(Protocol):
+    """State is nested dicts and lists of arrays, tensors and JSON values."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Arrivals(NamedTuple):
+    """Observations that reach one policy's agents. A slot is one agent in one env. The arrays may be reused."""
+
+    group: int
+    slots: np.ndarray
+    obs: Tree
+    rewards: np.ndarray
+    """What each slot's previous action earned."""
+    terminated: np.ndarray
+    truncated: np.ndarray
+    first: np.ndarray
+    """Whether the observation opens an episode."""
+    infos: Sequence[Mapping[str, Any]] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvRequest:
+    num_envs: int
+    groups: Sequence[Sequence[Agent]] = ((None,),)
+    """The agents of each policy."""
+    horizon: int | None = None
+    """Truncate and reset after this many steps."""
+    infos: bool = False
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """Laid over the env's configured kwargs."""
+
+
+class BatchedEnv(Stateful, Protocol):
+    """Many envs behind one call. It resets them itself."""
+
+    env_steps: int
+    """Real steps so far."""
+
+    def reset(self, seed: int) -> Sequence[Arrivals]: ...
+    def step(self, actions: Sequence[Tree]) -> Sequence[Arrivals]:
+        """Take an action for each row of each group's last arrivals. Those for final observations are ignored."""
+
+    def call(self, method: str, *args: Any, **kwargs: Any) -> list[Any]: ...
+    def close(self) -> None: ...
+
+
+class EnvSource(Protocol):
+    """The `env` plugin: `factory(config, maker)`, where `maker` is the factory given to `rltrain.train`, if any."""
+
+    name: str
+    time_limit: int | None
+
+    def agents(self) -> Mapping[Agent, "Spaces"]: ...
+    def make(self, request: EnvRequest) -> BatchedEnv: ...
+
+
+class Sample(NamedTuple):
+    episodes: Mapping[str, Episodes]
+    """By policy. Flat columns cannot mix agents with unlike spaces."""
+    finished: Mapping[str, Mapping[str, np.ndarray]]
+    """By policy, where any episodes ended: their `return`, `length`, `env` and info metrics."""
+    env_steps: int
+    pace: int | None = None
+    """The steps that algorithms' schedules should count, where that is not the number of fresh ones."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerSetup:
+    config: "Config"
+    env: EnvSource | None
+    log: Callable[[str, float], None]
+    """Adds a value to the run's metrics."""
+
+
+class Runner(Stateful, Protocol):
+    """The `runner` plugin: `factory(config, RunnerSetup)`."""
+
+    steps_per_action: int
+    """Env steps for each call of the policy, or 0 for a runner that steps no env."""
+    horizon: int | None
+
+    def agents(self) -> Mapping[Agent, "Spaces"]: ...
+    def start(self, policies: Mapping[str, "PolicyModule"], groups: Mapping[str, Sequence[Agent]]) -> None: ...
+    def sample(self) -> Sample: ...
+    def sync(self) -> None:
+        """Take up the policies' new weights and statistics."""
+
+    def evaluate(self) -> dict[str, float]:
+        """The runner's own share of an evaluation, such as errors on held-out data."""
+
+    def call_envs(self, method: str, *args: Any, **kwargs: Any) -> list[Any]: ...
+    def close(self) -> None: ...
+
+
+class Buffer(Stateful, Protocol):
+    """The `buffer` plugin: `factory(config, BatchSpec)`."""
+
+    prioritized: bool
+
+    def add(self, episodes: Episodes) -> None: ...
+    def sample(self) -> Batch: ...
+    def __iter__(self) -> Iterator[Batch]: ...
+    def __len__(self) -> int: ...
+    def update_priorities(self, *, index: Any, priority: Any) -> None: ...
+    def close(self) -> None: ...
+
+
+class Logger(Protocol):
+    """The `logger` plugin: `factory(config, Run)`."""
+
+    def log(self, metrics: Mapping[str, float]) -> None: ...
+    def close(self) -> None: ...
+
+
+class EpisodeResult(NamedTuple):
+    policy: str
+    env: int
+    episode_return: float
+    length: int
+    info: Mapping[str, float]
+    """The values named in `metrics.info` that this episode had."""
+
+
+class Callback:
+    """The `callback` plugin: `factory(config)`. Override what you need."""
+
+    def __init__(self, config: Any = None) -> None:
+        self.config = config
+
+    def on_start(self, run: "Run") -> None:
+        """Before the first step."""
+
+    def on_episode_end(self, run: "Run", episode: EpisodeResult) -> None:
+        """For each training episode, at the end of the iteration in which it ended."""
+
+    def on_iteration_end(self, run: "Run") -> None:
+        """After each iteration's updates."""
+
+    def on_evaluation_end(self, run: "Run", metrics: Mapping[str, float]) -> None:
+        """After each evaluation, the final one too."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""The stepping loop, written once for every runner and for evaluation."""

@@ -1,0 +1,108 @@
+"""Acting: history, connectors, model and sampling as one compiled call."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.accelerate import Accelerator
+from rltrain.connectors import select, zero_unless
+from rltrain.policy_module import PolicyModule
+from rltrain.trees import Tree, leaves, tree_map
+from rltrain.views import PRESENT, follows_observations
+
+
+class ActingStep:
+    """A pure function from what just arrived, and each viewed column's recent past, to outputs and the new past."""
+
+    def __init__(self, module: PolicyModule) -> None:
+        self._module = module
+        self._views = module.pipeline.views | module.state_views
+        self._columns = module.columns | {"rewards": np.zeros(0, np.float32), PRESENT: np.zeros(0, bool)}
+        self._depths = {view.column: view.lookback for view in self._views.values() if view.lookback}
+
+    def blank_inputs(self, rows: int) -> dict[str, Tree]:
+        """`obs`, and whichever of `first`, `rewards` and named infos the views need."""
+        viewed = [view.column for view in self._views.values()]
+        names = [name for name in viewed if name in ("obs", "rewards") or name.startswith("infos.")]
+        inputs = {name: _zeros(self._columns[name], rows) for name in names}
+        return inputs | ({"first": np.zeros(rows, bool)} if self._depths else {})
+
+    def blank_history(self, rows: int) -> dict[str, Tree]:
+        return {column: _zeros(self._columns[column], rows, depth) for column, depth in self._depths.items()}
+
+    def __call__(
+        self, inputs: Mapping[str, Tree], history: Mapping[str, Tree]
+    ) -> tuple[dict[str, Tree], dict[str, Tree]]:
+        past, now = dict(history), dict(inputs)
+        if "rewards" in past:
+            past["rewards"] = _push(past["rewards"], now.pop("rewards"))
+        if past:
+            past = zero_unless(~inputs["first"], past)
+        raw = {}
+        for name, view in self._views.items():
+            if view.column == PRESENT:
+                like = leaves(inputs["obs"])[0]
+                now[PRESENT] = like.new_ones(len(like), dtype=torch.bool)
+            if not view.stacked:
+                raw[name] = now[view.column]
+                continue
+            window, positions = past[view.column], [shift + view.lookback for shift in view.shifts]
+            if follows_observations(view.column):
+                window = tree_map(lambda old, new: torch.cat([old, new.unsqueeze(1)], 1), window, now[view.column])
+            raw[name] = tree_map(lambda leaf, at=positions: select(leaf, at), window)
+        outputs = self._module.act(self._module.batches.observations(raw), inputs.get("noise"))
+        now |= outputs
+        history = {column: _push(old, now[column]) if column in now else old for column, old in past.items()}
+        return outputs | {"env_actions": self._module.pipeline.to_env(outputs["actions"])}, history
+
+
+def _push(past: Tree, newest: Tree) -> Tree:
+    return tree_map(lambda old, new: torch.cat([old[:, 1:], new.unsqueeze(1)], dim=1), past, newest)
+
+
+def _zeros(column: Tree, *batch: int) -> Tree:
+    return tree_map(lambda leaf: np.zeros((*batch, *leaf.shape[1:]), leaf.dtype), column)
+
+
+class Actor:
+    """Acts for a fixed number of slots. Write to `inputs`, then call it. Without an `rng` it acts greedily."""
+
+    def __init__(
+        self, module: PolicyModule, slots: int, accelerator: Accelerator, rng: np.random.Generator | None
+    ) -> None:
+        self._step, self._accelerator, self._rng = ActingStep(module), accelerator, rng
+        self.inputs = self._step.blank_inputs(slots)
+        if rng is not None:
+            self.inputs["noise"] = np.zeros((slots, module.algorithm.noise_width), np.float32)
+        device = accelerator.device
+        self._history = tree_map(lambda leaf: torch.as_tensor(leaf, device=device), self._step.blank_history(slots))
+        self._to_numpy = Tensor.numpy if device.type == "cpu" else lambda tensor: tensor.numpy(force=True)
+        self._calls: dict[bool, Callable[[], Tree]] = {}
+
+    def __call__(self) -> dict[str, Tree]:
+        """The algorithm's outputs, and `env_actions`."""
+        if self._rng is not None:
+            self._rng.random(out=self.inputs["noise"], dtype=np.float32)
+        call = self._calls.get(self._accelerator.compile)
+        if call is None:
+            tensors = tree_map(torch.from_numpy, self.inputs)
+            call = self._calls[self._accelerator.compile] = self._accelerator(self._act).bind(tensors)
+        return tree_map(self._to_numpy, call())
+
+    def _act(self, inputs: dict[str, Tree]) -> dict[str, Tree]:
+        with torch.no_grad():
+            outputs, history = self._step(inputs, self._history)
+            tree_map(Tensor.copy_, self._history, history)
+        return outputs
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": leaves(self._history), "rng": self._rng and self._rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for leaf, saved in zip(leaves(self._history), state["history"], strict=True):
+            leaf.copy_(saved)
+        if self._rng is not None:
+            self._rng.bit_generator.state = state["rng"]

@@ -1,0 +1,206 @@
+"""Gymnasium spaces as trees of arrays."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from torch import Tensor, nn
+
+from rltrain.errors import UserError
+from rltrain.trees import Tree, leaves, tree_map
+
+MASK = "action_mask"
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """What one agent sees and does."""
+
+    observation: Space
+    action: Space
+    mask_from_info: bool = False
+    """The env gives its action mask in the info, and `observation` is the env's own with the mask beside it."""
+
+    def __post_init__(self) -> None:
+        space_tree(self.observation, "observation")
+        space_tree(self.action, "action")
+
+
+def space_tree(space: Space, role: str = "") -> Tree:
+    """The space with its Dict and Tuple spaces as plain dicts and tuples."""
+    if isinstance(space, Dict) and space.spaces:
+        return {key: space_tree(item, role) for key, item in space.spaces.items()}
+    if isinstance(space, Tuple) and space.spaces:
+        return tuple(space_tree(item, role) for item in space.spaces)
+    if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        return space
+    raise UserError(
+        f"The {role} space holds {space}, which is not supported. Wrap the env (env.wrappers) so that it gives a Box, "
+        "Discrete, MultiDiscrete or MultiBinary space, or a Dict or Tuple of them."
+    )
+
+
+def map_space(function: Callable[[Any], Space], space: Space) -> Space:
+    if isinstance(space, Dict):
+        return Dict([(key, map_space(function, item)) for key, item in space.spaces.items()])
+    if isinstance(space, Tuple):
+        return Tuple([map_space(function, item) for item in space.spaces])
+    return function(space)
+
+
+def zeros(space: Space, *batch: int) -> Tree:
+    return tree_map(lambda leaf: np.zeros((*batch, *leaf.shape), leaf.dtype), space_tree(space))
+
+
+def categories(space: Discrete | MultiDiscrete | MultiBinary) -> tuple[np.ndarray, np.ndarray]:
+    """The number of choices and the first choice, for each entry of a discrete space."""
+    if isinstance(space, MultiBinary):
+        return np.full(space.shape, 2), np.zeros(space.shape, np.int64)
+    counts = space.n if isinstance(space, Discrete) else space.nvec
+    return np.asarray(counts, np.int64), np.asarray(space.start, np.int64)
+
+
+def action_kind(space: Space) -> str:
+    """`Discrete`, `bounded Box`, `unbounded Box`, `MultiDiscrete`, `MultiBinary`, `Dict` or `Tuple`."""
+    if isinstance(space, Box):
+        return "bounded Box" if space.is_bounded() else "unbounded Box"
+    return next(
+        kind.__name__ for kind in (Discrete, MultiDiscrete, MultiBinary, Dict, Tuple) if isinstance(space, kind)
+    )
+
+
+def is_image(space: Space) -> bool:
+    """Whether a space is a grid: bytes with two axes, or anything with channels and two axes, of 5 cells or more."""
+    if not isinstance(space, Box) or len(space.shape) < (2 if space.dtype == np.uint8 else 3):
+        return False
+    return min(space.shape[-3:-1] if has_channels_last(space) else space.shape[-2:]) >= 5
+
+
+def has_image(space: Space) -> bool:
+    return any(map(is_image, leaves(space_tree(space))))
+
+
+def has_channels_last(space: Box) -> bool:
+    return len(space.shape) >= 3 and space.shape[-1] < min(space.shape[-3:-1])
+
+
+def split_mask(observation: Tree) -> tuple[Tree, Tree | None]:
+    """An observation, or a Dict space's mapping, without its action mask; and that mask."""
+    if not isinstance(observation, dict) or MASK not in observation or len(observation) == 1:
+        return observation, None
+    rest = {key: item for key, item in observation.items() if key != MASK}
+    return rest if len(rest) > 1 else next(iter(rest.values())), observation[MASK]
+
+
+def flat_mask(mask: Any) -> np.ndarray:
+    """Gymnasium gives the mask of a MultiDiscrete or nested space as a tree of arrays."""
+    return np.concatenate([np.ravel(part) for part in leaves(mask)])
+
+
+def with_mask(observation: Tree, info: Mapping[str, Any] | None) -> dict[str, Tree]:
+    """The observation of an env that gives its action mask in the info."""
+    if info is None or MASK not in info:
+        raise UserError(
+            f"This env gives its action mask in the info, but here info['{MASK}'] is missing. Pass the info too."
+        )
+    return {"observation": observation, MASK: flat_mask(info[MASK])}
+
+
+def write_observation(target: Tree, index: Any, value: Tree, space: Space, batch: tuple[int, ...] = ()) -> None:
+    """Copy `value` to `target[index]`, refusing what NumPy would silently broadcast."""
+    try:
+        _write(target, index, value, batch)
+    except (KeyError, IndexError, TypeError, ValueError):
+        got = tree_map(lambda leaf: f"{type(leaf).__name__} of shape {np.asarray(leaf, object).shape}", value)
+        raise UserError(f"The observation ({got}) does not fit the observation space {space}.") from None
+
+
+def _write(target: Tree, index: Any, value: Tree, batch: tuple[int, ...]) -> None:
+    if type(target) is np.ndarray:
+        value = np.asarray(value)
+        if value.shape != batch + target.shape[1:] or (value.dtype.kind not in "iub" and _loses(value, target.dtype)):
+            raise ValueError
+        target[index] = value
+    elif len(value) < len(target):
+        raise ValueError
+    else:
+        for key in target if isinstance(target, dict) else range(len(target)):
+            _write(target[key], index, value[key], batch)
+
+
+def _loses(value: np.ndarray, dtype: np.dtype) -> bool:
+    return value.dtype.kind != "f" or (dtype.kind != "f" and bool((value != np.rint(value)).any()))
+
+
+class Flatten(nn.Module):
+    """A batch of a space's values as float32 vectors: discrete choices one-hot, and bytes (0 to 255) scaled to [0, 1]."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self.structure = space_tree(space)
+        self.parts = nn.ModuleList(_FlattenLeaf(leaf) for leaf in leaves(self.structure))
+        self.width = sum(part.width for part in self.parts if isinstance(part, _FlattenLeaf))
+
+    def forward(self, values: Tree) -> Tensor:
+        in_order = leaves(tree_map(lambda _, value: value, self.structure, values))
+        vectors = [part.forward(value) for part, value in zip(self.parts, in_order, strict=True)]
+        return vectors[0] if len(vectors) == 1 else torch.cat(vectors, dim=1)
+
+
+class _FlattenLeaf(nn.Module):
+    entries: Tensor
+    choices: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self.one_hot = isinstance(space, Discrete | MultiDiscrete)
+        self.bytes = isinstance(space, Box) and space.dtype == np.uint8 and space.high.max() == 255
+        self.size = self.width = math.prod(space.shape)
+        if self.one_hot:
+            counts, starts = (array.ravel() for array in categories(space))
+            choices = np.concatenate([start + np.arange(count) for count, start in zip(counts, starts, strict=True)])
+            self.register_buffer("entries", torch.tensor(np.repeat(np.arange(self.size), counts)), persistent=False)
+            self.register_buffer("choices", torch.tensor(choices), persistent=False)
+            self.width = len(choices)
+
+    def forward(self, value: Tensor) -> Tensor:
+        value = value if value.ndim == 2 else value.reshape(-1, self.size)
+        if self.one_hot:
+            value = (value if self.size == 1 else value[:, self.entries]).long() == self.choices
+        return value / 255 if self.bytes else value.float()
+
+
+def space_to_state(space: Space) -> dict[str, Any]:
+    """A space as plain values, for saving."""
+    if isinstance(space, Dict):
+        return {"type": "Dict", "spaces": [[key, space_to_state(item)] for key, item in space.spaces.items()]}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "spaces": [space_to_state(item) for item in space.spaces]}
+    if isinstance(space, Box):
+        low, high = (b.flat[0].item() if np.unique(b).size == 1 else b.tolist() for b in (space.low, space.high))
+        return {"type": "Box", "low": low, "high": high, "shape": list(space.shape), "dtype": str(space.dtype)}
+    if isinstance(space, MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    assert isinstance(space, Discrete | MultiDiscrete)
+    counts, starts = categories(space)
+    return {"type": action_kind(space), "n": counts.tolist(), "start": starts.tolist(), "dtype": str(space.dtype)}
+
+
+def space_from_state(state: dict[str, Any]) -> Space:
+    match state["type"]:
+        case "Dict":
+            return Dict([(key, space_from_state(item)) for key, item in state["spaces"]])
+        case "Tuple":
+            return Tuple([space_from_state(item) for item in state["spaces"]])
+        case "Box":
+            low, high = (np.full(state["shape"], state[bound], state["dtype"]) for bound in ("low", "high"))
+            return Box(low, high, dtype=state["dtype"])
+        case "MultiBinary":
+            return MultiBinary(state["n"])
+        case "Discrete":
+            return Discrete(state["n"], start=state["start"], dtype=state["dtype"])
+    return MultiDiscrete(state["n"], start=state["start"], dtype=state["dtype"])
