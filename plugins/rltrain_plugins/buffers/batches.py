@@ -94,20 +94,9 @@ class BatchMaker:
         shape: tuple[int, ...] = (size,) if spec.seq_len is None else (size, spec.seq_len)
         block = np.empty(self._bytes, np.uint8)
         rewards, discounts, taken = np.empty(shape, np.float32), np.empty(shape, np.float32), np.empty(shape, np.int64)
-        gather(
-            *(
-                self.rows.data,
-                links,
-                table,
-                picks,
-                self._reads,
-                block,
-                rewards.ravel(),
-                discounts.ravel(),
-                taken.ravel(),
-            ),
-            *(self._behind, self._ahead, self._n_step, spec.gamma),
-        )
+        outputs = block, rewards.ravel(), discounts.ravel(), taken.ravel()
+        settings = self._behind, self._ahead, self._n_step, spec.gamma
+        gather(self.rows.data, links, table, picks, self._reads, *outputs, *settings)
 
         def tensor(output: _Output) -> torch.Tensor:
             return torch.from_numpy(np.ndarray((size, *output.shape), output.dtype, block, output.offset))

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from .intrinsics import copy_bytes, fill_bytes, prefetch, prefetch_row
+from .intrinsics import copy_bytes, fill_bytes, prefetch
 from .links import NEXT, PREVIOUS, STATUS, TERMINAL
 
 NOT_STORED = -1
@@ -45,8 +45,8 @@ def gather(
             if turn:
                 window[place, b] = links[window[neighbour, b], link]
             row = window[place, b]
-            prefetch(links, row * links.strides[0])
-            prefetch_row(data, row)
+            prefetch(links, row * links.strides[0], 1)
+            prefetch(data, row * width, width)
 
     reward = np.empty(1, np.float32)
     for b in range(size):

@@ -7,9 +7,8 @@ Numba's cache watches only a kernel's own file: after editing this one, delete `
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from llvmlite import ir  # type: ignore[import-untyped]
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic as numba_intrinsic
 
@@ -61,22 +60,20 @@ def fill_bytes(_: Any, target: Any, at: Any, count: Any, value: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, at: Any) -> Any:
-    """Start loading one cache line, so that many misses overlap. Any offset is safe."""
+def prefetch(_: Any, array: Any, at: Any, count: Any) -> Any:
+    """Start loading `count` bytes, so that many cache misses overlap. Any offset is safe.
 
-    def emit(builder: Any, pointer: Any) -> None:
+    Only the first three cache lines are asked for: after those the processor sees a stream and follows it by itself.
+    """
+
+    def emit(builder: Any, pointer: Any, count: Any) -> None:
         read_data_into_every_level = [cgutils.int32_t(flag) for flag in (0, 3, 1)]
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [pointer, *read_data_into_every_level])
+        last = builder.sub(count, count.type(1))
+        for line in range(3):
+            skip = count.type(line * _CACHE_LINE)
+            skip = builder.select(builder.icmp_signed("<", skip, last), skip, last)
+            builder.call(function, [builder.gep(pointer, [skip]), *read_data_into_every_level])
 
-    return _procedure((array, types.intp), emit)
-
-
-@njit(cache=True, inline="always")
-def prefetch_row(data: np.ndarray, row: Any) -> None:
-    """The start of a row of bytes. In a longer one, the processor sees a stream and follows it by itself."""
-    start, last = row * data.shape[1], data.shape[1] - 1
-    prefetch(data, start)
-    prefetch(data, start + min(last, _CACHE_LINE))
-    prefetch(data, start + min(last, 2 * _CACHE_LINE))
+    return _procedure((array, types.intp, types.intp), emit)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from .intrinsics import prefetch_row
+from .intrinsics import prefetch
 
 NONE = -1
 """No step id, no place in a table, no row of `Episodes`."""
@@ -89,7 +89,7 @@ def link_chunks(
             else:
                 row, used = np.uint32(used), used + 1
             links[row, PREVIOUS], links[row, NEXT], links[row, HOLDS], links[row, STATUS] = tail, NO_ROW, 0, STORED
-            prefetch_row(data, row)  # so that it is in the cache by the time it is written
+            prefetch(data, row * data.shape[1], data.shape[1])  # in the cache by the time it is written
             links[tail, NEXT] = row if tail else NO_ROW
             moves[np.uint64(count), SLOT], moves[np.uint64(count), SOURCE] = row, source
             step_ids[row], tail, count = added, row, count + 1

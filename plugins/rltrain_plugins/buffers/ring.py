@@ -59,8 +59,7 @@ class Ring:
     ) -> np.ndarray:
         """Link the chunks in, after `reserve`, and return the moves that will fill their rows.
 
-        `data` is only prefetched.
-        `choose_kept(steps)` gives each new step its place in `kept`, or NONE.
+        `choose_kept(steps)` gives each new step its place in `kept`, or NONE. The rows' `data` is only prefetched.
         """
         chunks, steps = self._match(episodes)
         keep_at = _NO_PLACES if choose_kept is None else choose_kept(steps)

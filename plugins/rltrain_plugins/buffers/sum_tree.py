@@ -97,8 +97,7 @@ def _find(sums: np.ndarray, least: float, starts: np.ndarray, fractions: np.ndar
                 chosen -= 1
             nodes[i], rest[i] = nodes[i] * _FAN + chosen, target - ends[chosen]
             children = (starts[max(0, level - 1)] + nodes[i] * _FAN) * sums.itemsize
-            prefetch(sums, children)
-            prefetch(sums, children + _FAN * sums.itemsize - 1)
+            prefetch(sums, children, _FAN * sums.itemsize)
     for i in range(len(nodes)):
         rest[i] = least / sums[nodes[i]]
     return nodes, rest
