@@ -9,16 +9,17 @@ from torch import Tensor
 
 from rltrain.connectors import zero_unless
 from rltrain.episodes.columnar import Episodes, concatenated_ranges
+from rltrain.errors import UserError
 from rltrain.minibatches import minibatches, view_gather
 from rltrain.networks import Observations, Sequences
 from rltrain.protocols import Batch
-from rltrain.trees import Tree, tree_map
+from rltrain.trees import Tree, leaves, tree_map
 from rltrain.views import ABSENT
 
 if TYPE_CHECKING:
     from rltrain.policy_module import PolicyModule
 
-_PER_SEQUENCE = ("index", "weights", "seq_lens", "started", "next_position")
+_NOT_STEPS = ("index", "weights", "seq_lens", "started", "next_position")
 
 
 class Batches:
@@ -28,8 +29,7 @@ class Batches:
     def observations(self, raw: Mapping[str, Tree], prefix: str = "") -> Observations:
         """Single steps. With memory, each is a sequence of one that starts from its stored state."""
         values, action_mask = self._module.pipeline.forward(raw, prefix)
-        past = self._past(raw)
-        return Observations(values, action_mask, Sequences(1, past) if past else None)
+        return Observations(values, action_mask, Sequences(1, self._past(raw)) if self._module.state_views else None)
 
     def prepare(self, raw: Batch) -> Batch:
         views = [*self._module.pipeline.views, *self._module.state_views]
@@ -71,24 +71,55 @@ class Batches:
 
         return on_rows
 
+    def check_sequences(self) -> None:
+        """Refuse a sequence that is longer than something it must fit in."""
+        config, length = self._module.config, self._module.model.seq_len
+        if not length:
+            return
+        limits = {"algorithm.batch_size": self._module.batch_size}
+        # A buffer with a capacity joins fragments. One without holds a single fragment.
+        if hasattr(config.buffer.config, "capacity"):
+            limits["buffer.capacity"] = config.buffer.config.capacity
+        elif hasattr(config.runner.config, "fragment_length"):
+            limits["runner.fragment_length"] = config.runner.config.fragment_length
+        if short := {key: steps for key, steps in limits.items() if steps < length}:
+            raise UserError(
+                f"A sequence of model.max_seq_len={length} steps does not fit in "
+                f"{' or '.join(f'{key}={steps}' for key, steps in short.items())} steps. "
+                f"Pass model.max_seq_len={min(short.values())} or less, "
+                f"or {' and '.join(f'{key}={length}' for key in short)} or more."
+            )
+
     def _past(self, raw: Mapping[str, Tree]) -> dict[str, Tensor]:
-        return {name.removeprefix("state."): raw[name] for name in self._module.state_views}
+        """The stored states. A dataset has none, so its sequences start blank, as episodes do."""
+        past = {}
+        for encoder in self._module.setup.encoders:
+            if (memory := encoder.memory) is not None:
+                like, stored = leaves(raw["obs"])[0], raw.get(f"state.{encoder.name}")
+                shape = (len(like), memory.depth, memory.state_width)
+                past[encoder.name] = torch.zeros(shape, device=like.device) if stored is None else stored
+        return past
 
     def _flatten_sequences(self, batch: Batch, raw: Batch) -> Batch:
-        real, started = raw["mask"] > 0, raw["started"]
-        steps = {name: zero_unless(real, value) for name, value in batch.items() if name not in _PER_SEQUENCE}
-        flat = tree_map(lambda value: value.flatten(0, 1), steps)
-        flat["weights"] = raw["weights"].unsqueeze(1).expand_as(real).flatten()
-        burn_in = self._module.model.burn_in
+        """Padding becomes zeros here, since a mask alone would let a NaN through: 0 * NaN is NaN."""
+        real, burn_in = raw["mask"] > 0, self._module.model.burn_in
+        steps = {name: value for name, value in batch.items() if name not in _NOT_STEPS}
+        steps["weights"] = raw["weights"].unsqueeze(1).expand_as(real)
+        flat = tree_map(lambda value: value.flatten(0, 1), zero_unless(real, steps))
+        started, past = raw["started"] & real[:, :1], zero_unless(real[:, 0], self._past(raw))
 
-        def observations(length: int, positions: Tensor | None) -> Observations:
-            window = {name: raw[name] for name in self._module.pipeline.views}
-            values, mask = self._module.pipeline.forward(tree_map(lambda v: v[:, :length].flatten(0, 1), window))
-            sequences = Sequences(length, self._past(raw), started, burn_in, positions)
+        def observations(read: Tensor, positions: Tensor | None) -> Observations:
+            length = read.shape[1]
+            window = {name: tree_map(lambda v: v[:, :length], raw[name]) for name in self._module.pipeline.views}
+            window = tree_map(lambda value: value.flatten(0, 1), zero_unless(read, window))
+            values, mask = self._module.pipeline.forward(window)
+            sequences = Sequences(length, past, started, burn_in, positions)
             mask = None if mask is None else sequences.pick(mask.unflatten(0, (-1, length)))
             return Observations(values, mask, sequences)
 
-        flat["obs"] = observations(burn_in + real.shape[1], None)
+        flat["obs"] = observations(torch.cat([started[:, :burn_in], real], dim=1), None)
         if "next_position" in raw:
-            flat["next_obs"] = observations(started.shape[1], raw["next_position"])
+            positions = torch.where(real, raw["next_position"], burn_in)
+            reached = torch.arange(started.shape[1], device=real.device) <= positions.amax(1, keepdim=True)
+            flat["next_obs"] = observations(started & reached, positions)
         return flat

@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Space
 from torch import Tensor, nn
 
-from rltrain.trees import Tree
+from rltrain.trees import Tree, tree_map
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Sequences:
         """The wanted positions of `values`, [B, length - skipped, width], as flat rows."""
         if self.positions is None:
             return values[:, self.burn_in - skipped :].flatten(0, 1)
-        index = (self.positions - skipped).clamp(min=0).unsqueeze(-1).expand(-1, -1, values.shape[-1])
+        index = (self.positions - skipped).unsqueeze(-1).expand(-1, -1, values.shape[-1])
         return values.gather(1, index).flatten(0, 1)
 
 
@@ -98,23 +98,27 @@ class Encoder(nn.Module):
         self.width: int = (self.features if self.memory is None else self.memory).width
 
     def forward(self, obs: Observations) -> Tensor:
-        with _precision(self.bf16, self.features):
-            features = self.features(obs.values).float()
-        if obs.sequences is None:
-            return features
-        return self._remember(features.unflatten(0, (-1, obs.sequences.length)), obs.sequences)
+        sequences = obs.sequences
+        if sequences is None or self.memory is None:
+            return self._encode(obs.values)
 
-    def _remember(self, features: Tensor, sequences: Sequences) -> Tensor:
-        assert self.memory is not None
+        def features(part: slice) -> Tensor:
+            values = tree_map(lambda v: v.unflatten(0, (-1, sequences.length))[:, part].flatten(0, 1), obs.values)
+            return self._encode(values).unflatten(0, (len(past), -1))
+
         past, burn_in = sequences.past[self.name], sequences.burn_in
         if burn_in:
             assert sequences.started is not None
             with torch.no_grad():
-                _, states = self.memory(features[:, :burn_in], past, sequences.started[:, :burn_in])
+                _, states = self.memory(features(slice(burn_in)), past, sequences.started[:, :burn_in])
                 past = torch.cat([past, states], dim=1)[:, -self.memory.depth :]
-        outputs, states = self.memory(features[:, burn_in:], past, None)
+        outputs, states = self.memory(features(slice(burn_in, None)), past, None)
         sequences.states[self.name] = states[:, -1]
         return sequences.pick(outputs, skipped=burn_in)
+
+    def _encode(self, values: Tree) -> Tensor:
+        with _precision(self.bf16, self.features):
+            return self.features(values).float()
 
 
 class Head(nn.Module):
