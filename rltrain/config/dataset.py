@@ -1,6 +1,12 @@
 """The `dataset` settings."""
 
+import glob
+import os
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.utils import to_absolute_path
 
 from rltrain.config.fields import setting
 
@@ -8,3 +14,30 @@ from rltrain.config.fields import setting
 @dataclass(kw_only=True)
 class DatasetConfig:
     path: str | None = setting(None, "Logged steps to learn from: a file, a folder, a glob or a Minari id")
+    format: str | None = setting(None, "The reader, such as csv; by default each file's name decides")
+    columns: dict[str, Any] = setting({}, "Column names where they are unusual, as in dataset.columns.obs=[x,speed]")
+    time_limit: int | None = setting(None, "Finds time limits that the data leaves open; else the env's", at_least=1)
+    actions: str = setting("auto", "Their kind, where no env says", choices=("auto", "discrete", "continuous"))
+    check_bounds: bool = setting(True, "If false, actions outside the space are clipped and such observations kept")
+    decimal: str | None = setting(None, "The decimal mark of a CSV file", choices=("point", "comma"))
+    encoding: str = setting("utf-8-sig", "Of text files")
+
+    def __post_init__(self) -> None:
+        self.path = self.path and _anchored(self.path)
+
+
+def minari_root() -> Path:
+    return Path(to_absolute_path(os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets")))
+
+
+def _anchored(path: str) -> str:
+    """The same files from any working directory. A local file or folder comes before a Minari id."""
+    path = os.path.expanduser(path)
+    local = to_absolute_path(path)
+    if os.path.exists(local):
+        return local
+    if os.path.isdir(minari_root() / path / "data"):
+        return str(minari_root() / path)
+    if glob.escape(path) != path:
+        return os.path.join(glob.escape(to_absolute_path(".")), path)  # a bracket in the folder's name is no pattern
+    return local

@@ -1,0 +1,1 @@
+"""Readers of logged steps, one for each format."""

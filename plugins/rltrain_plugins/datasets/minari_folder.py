@@ -1,0 +1,66 @@
+"""Minari datasets, read through Minari's own storage classes."""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rltrain import UserError
+from rltrain.config.dataset import DatasetConfig
+from rltrain.datasets import Block, Table
+from rltrain.errors import require
+from rltrain.spaces import Spaces
+from rltrain.trees import leaves, tree_map
+
+MAIN_FILE = "main_data.hdf5"
+_METADATA = "metadata.json"
+_EPISODE = 1 << 32  # a place is an episode's number times this, plus the step
+
+
+def _data_folder(path: Path) -> Path | None:
+    for folder in [path.parent] if path.name == MAIN_FILE else [path / "data", path]:
+        if (folder / MAIN_FILE).is_file() or ((folder / _METADATA).is_file() and (folder / "0").is_dir()):
+            return folder
+    return None
+
+
+class MinariTable(Table):
+    names = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
+    damage = (*Table.damage, KeyError, AssertionError)
+
+    def __init__(self, config: DatasetConfig, path: Path) -> None:
+        super().__init__(config, path)
+        folder = _data_folder(path)
+        if folder is None:
+            raise self.error(f"this is no Minari dataset. Name the folder that holds data/{_METADATA}.")
+        if not {"observation_space", "action_space"} <= json.loads((folder / _METADATA).read_bytes()).keys():
+            # Minari would build the env to learn them, which runs whatever code the metadata names.
+            raise self.error(f"{_METADATA} lacks the spaces. Write the dataset again with a current Minari.")
+        self._storage = require("minari.dataset.minari_storage", extra="datasets").MinariStorage.read(folder)
+        try:
+            self.spaces = Spaces(self._storage.observation_space, self._storage.action_space)
+        except UserError as error:
+            raise self.error(str(error)) from None
+
+    @classmethod
+    def accepts(cls, path: Path) -> bool:
+        return _data_folder(path) is not None
+
+    def blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Block]:
+        for number, episode in enumerate(self._storage.get_episodes(range(self._storage.total_episodes))):
+            obs, steps = episode["observations"], len(episode["rewards"])
+            for name in {*self.names} - {"next_observations"}:
+                wanted = steps + (name == "observations")
+                for leaf in leaves(episode[name]):
+                    if len(leaf) != wanted:
+                        raise self.error(
+                            f"episode {number} has {steps} rewards, so it needs {wanted} {name}, not {len(leaf)}."
+                        )
+            episode["observations"] = tree_map(lambda leaf: leaf[:-1], obs)
+            episode["next_observations"] = tree_map(lambda leaf: leaf[1:], obs)
+            episode["truncations"] = np.append(episode["truncations"][:-1], True)  # a termination there comes first
+            yield Block({name: episode[name] for name in names}, number * _EPISODE + np.arange(steps))
+
+    def describe(self, place: int) -> str:
+        return "episode {}, step {} (counting from 0)".format(*divmod(place, _EPISODE))

@@ -1,0 +1,150 @@
+"""CSV logs, also as spreadsheets save them."""
+
+import codecs
+import csv
+import itertools
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rltrain import UserError
+from rltrain.config.dataset import DatasetConfig
+from rltrain.datasets import BLOCK_BYTES, Block, Table, find_columns
+
+_DELIMITERS = ",;\t|"
+_TITLE_ROWS = 50
+_CELL_BYTES = 64  # as a Python string
+_MARKS = {"point": ".", "comma": ","}
+_WORDS = dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero", "vero"), "1")
+_WORDS |= dict.fromkeys(("false", "no", "falsch", "faux", "falso"), "0")
+
+
+def _grouped(separator: str, decimal: str) -> re.Pattern[str]:
+    return re.compile(rf"[-+]?[1-9][0-9]{{0,2}}([{separator}][0-9]{{3}})+([{decimal}][0-9]*)?")
+
+
+_THOUSANDS = {",": _grouped(",", "."), ".": _grouped(".", ",")}
+
+
+class CsvTable(Table):
+    suffixes = (".csv", ".tsv")
+    damage = (*Table.damage, csv.Error)
+
+    def __init__(self, config: DatasetConfig, path: Path) -> None:
+        super().__init__(config, path)
+        try:
+            codecs.lookup(config.encoding)
+        except LookupError:
+            raise UserError(f"Unknown dataset.encoding '{config.encoding}'. Try utf-8, cp1252 or utf-16.") from None
+        with path.open(encoding=config.encoding, newline="") as file:
+            lines = list(itertools.islice(file, _TITLE_ROWS))
+        if not lines:
+            raise self.error("the file is empty. Remove it, or export it again.")
+        candidates = [
+            (number, delimiter, [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))])
+            for number, line in enumerate(lines, 1)
+            for delimiter in _DELIMITERS
+        ]
+        self._header_row, self._delimiter, self._header = max(candidates, key=lambda option: self._fitness(option[2]))
+        self.names = [name for name in self._header if name]
+        self._decimal = _MARKS.get(config.decimal or "")
+
+    def _fitness(self, cells: list[str]) -> tuple[int, int]:
+        """The header is the first row that names the most roles, or failing that the widest."""
+        names = [cell for cell in cells if re.search(r"[^\W\d]", cell)]
+        roles = sum(bool(find_columns(role, names, self.config.columns)) for role in ("obs", "actions", "rewards"))
+        return roles, sum(map(bool, cells))
+
+    def describe(self, place: int) -> str:
+        return f"row {place}"
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        width = max(i for i, name in enumerate(self._header, 1) if name)
+        with self.path.open(encoding=self.config.encoding, newline="") as file:
+            rows = csv.reader(itertools.islice(file, self._header_row, None), delimiter=self._delimiter, strict=True)
+            number = self._header_row
+            try:
+                for number, cells in enumerate(rows, self._header_row + 1):
+                    if not any(map(str.strip, cells)):
+                        continue
+                    if len(cells) < width:
+                        raise self.error(f"it has {len(cells)} of the {width} cells. Is the file cut off?", number)
+                    if any(map(str.strip, cells[len(self._header) :])):
+                        raise self.error(f"it has {len(cells)} cells, but the header names {width}.", number)
+                    yield number, cells
+            except csv.Error as error:
+                raise self.error(f"its quoting is broken ({error}). Is the file cut off?", number + 1) from None
+
+    def blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Block]:
+        rows = self._rows()
+        while part := list(itertools.islice(rows, max(100, BLOCK_BYTES // (_CELL_BYTES * len(self._header))))):
+            places, lines = zip(*part, strict=True)
+            by_position = list(zip(*lines, strict=False))
+            cells = {name: by_position[self._header.index(name)] for name in names}
+            self._decimal = self._decimal or self._find_decimal({n: cells[n] for n in names if n not in labels}, places)
+            parse = {name: self._labels if name in labels else self._numbers for name in names}
+            yield Block({name: parse[name](name, cells[name], places) for name in names}, np.array(places))
+
+    def _find_decimal(self, columns: dict[str, Sequence[str]], places: Sequence[int]) -> str | None:
+        """The first number that can be read in only one way settles the mark for the file."""
+        doubtful = None
+        for name, cells in columns.items():
+            for place, cell in zip(places, map(str.strip, cells), strict=True):
+                marks = re.findall("[.,]", cell)
+                if not marks:
+                    continue
+                if cell[0] in "[(" or (marks == ["."] and self._delimiter == ","):
+                    return "."
+                if not _THOUSANDS[marks[-1]].fullmatch(cell):
+                    return marks[-1]
+                problem = f"'{name}' holds {cell}, where '{marks[-1]}' may mark decimals or thousands."
+                doubtful = doubtful or self.error(f"{problem} Pass dataset.decimal=point or comma.", place)
+        if doubtful:
+            raise doubtful
+        return None
+
+    def _labels(self, name: str, cells: Sequence[str], places: Sequence[int]) -> np.ndarray:
+        labels = [cell.strip() for cell in cells]
+        if "" in labels:
+            raise self.error(f"'{name}' is empty. Give each row its episode.", places[labels.index("")])
+        return np.array(labels)
+
+    def _numbers(self, name: str, cells: Sequence[str], places: Sequence[int]) -> np.ndarray:
+        if cells[0].lstrip().startswith(("[", "(")):
+            return self._vectors(name, cells, places)
+        try:
+            if self._decimal == "," and "." in "".join(cells):
+                raise ValueError
+            values = np.array([cell.replace(",", ".") for cell in cells] if self._decimal == "," else cells, float)
+        except ValueError:
+            values = np.array([self._number(name, cell, place) for cell, place in zip(cells, places, strict=True)])
+        whole = (np.abs(values) < 2**53).all() and (values == np.rint(values)).all()
+        return values.astype(np.int64) if whole else values
+
+    def _number(self, name: str, cell: str, place: int) -> float:
+        decimal = self._decimal or "."
+        separator = "." if decimal == "," else ","
+        text = cell.strip().casefold().replace("\N{MINUS SIGN}", "-")
+        # Where the mark was only inferred, a lone separator might be a decimal mark too.
+        if _THOUSANDS[separator].fullmatch(text) and (self.config.decimal or decimal in text):
+            text = text.replace(separator, "")
+        if separator in text:
+            problem = f"but the file's decimal mark is '{decimal}'. Correct it, or pass dataset.decimal=point or comma."
+            raise self.error(f"'{name}' holds {cell!r}, {problem}", place)
+        try:
+            return float(_WORDS.get(text, text).replace(decimal, "."))
+        except ValueError:
+            problem = f"holds {cell!r}, which is not a number" if text else "is empty"
+            raise self.error(f"'{name}' {problem}. Correct it, or remove that episode.", place) from None
+
+    def _vectors(self, name: str, cells: Sequence[str], places: Sequence[int]) -> np.ndarray:
+        """Cells such as `[0.5, 1]` or `[0.5 1]`, as Python prints lists and arrays."""
+        rows = [re.findall(r"[^\s,\[\]()]+", cell) for cell in cells]
+        for cell, row, place in zip(cells, rows, places, strict=True):
+            if len(row) != len(rows[0]) or not row or not cell.rstrip().endswith(("]", ")")):
+                raise self.error(f"'{name}' holds {cell!r}, and not a list of {len(rows[0])} numbers.", place)
+        if self._decimal == ",":
+            raise self.error(f"'{name}' holds lists, which cannot have decimal commas. Give each entry a column.")
+        return np.stack([self._numbers(name, entries, places) for entries in zip(*rows, strict=True)], axis=1)

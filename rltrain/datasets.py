@@ -1,1 +1,0 @@
-"""Reads logged episodes through the `dataset` plugins."""

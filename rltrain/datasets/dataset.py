@@ -1,0 +1,149 @@
+"""A dataset as a stream of whole episodes."""
+
+import functools
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rltrain.config.dataset import DatasetConfig
+from rltrain.config.fields import check_ranges
+from rltrain.datasets.assembly import Assembler, Rows, select
+from rltrain.datasets.checks import checked_rows, shapes
+from rltrain.datasets.columns import Layout
+from rltrain.datasets.files import abridged, naming_damage, open_tables
+from rltrain.datasets.summary import Summary
+from rltrain.datasets.table import BLOCK_BYTES, Block, Table
+from rltrain.episodes.columnar import Episodes
+from rltrain.errors import UserError
+from rltrain.spaces import Spaces
+from rltrain.trees import leaves, tree_map
+
+log = logging.getLogger("rltrain")
+
+_MOST_BLOCKS = 2000  # of small blocks, the Python objects outweigh the values
+
+
+def read_dataset(
+    path: str | os.PathLike[str], *, spaces: Spaces | None = None, plugins: Sequence[str] = (), **settings: Any
+) -> Episodes:
+    """Logged episodes, with actions in the env's units. The settings are the `dataset.*` keys, such as `time_limit`."""
+    config = DatasetConfig(path=os.fspath(path), **settings)
+    check_ranges(config, "dataset.")
+    return Episodes.concatenate(Dataset(config, spaces=spaces, plugins=plugins).survey(Summary()))
+
+
+class Dataset:
+    """Each pass reads the files again, and holds only a few blocks and the episodes that are still open."""
+
+    def __init__(
+        self,
+        config: DatasetConfig,
+        *,
+        spaces: Spaces | None = None,
+        time_limit: int | None = None,
+        plugins: Sequence[str] = (),
+    ) -> None:
+        self._config, self._time_limit = config, config.time_limit or time_limit
+        self._tables = open_tables(config, plugins)
+        self._layouts = [Layout(table) for table in self._tables]
+        self.spaces = spaces or self._tables[0].spaces
+        """Those given, or else those stored with the data. Rows are checked against them."""
+
+    def survey(self, summary: Summary) -> Iterator[Episodes]:
+        """A pass that fills `summary`, and at its end says what was read and what was assumed."""
+        assembler = Assembler(self._tables, self._time_limit)
+        for piece in self._pieces(assembler):
+            summary.add(piece)
+            yield piece
+        if not summary.steps:
+            raise UserError(" ".join([f"{self._config.path} holds no steps.", *assembler.assumptions()]))
+        log.info("Read %s from %s", summary, self._config.path)
+        pairs = zip(self._tables, self._layouts, strict=True)
+        if unused := {name: None for table, layout in pairs for name in table.names if name not in layout.names}:
+            log.info("Columns not used: %s", abridged(list(unused)))
+        for assumption in assembler.assumptions():
+            log.warning("%s", assumption)
+
+    def __iter__(self) -> Iterator[Episodes]:
+        """The same pieces as in `survey`. Their episodes are numbered from 0."""
+        return self._pieces(Assembler(self._tables, self._time_limit))
+
+    def _pieces(self, assembler: Assembler) -> Iterator[Episodes]:
+        return filter(len, map(assembler.assemble, self._whole_episodes(assembler)))
+
+    def _whole_episodes(self, assembler: Assembler) -> Iterator[Rows]:
+        numbers = _EpisodeNumbers()
+        last_places = functools.lru_cache(1)(lambda file: self._last_places(file, numbers))
+        pending: list[Rows] = []
+        fresh_bytes = held_bytes = 0
+        for incoming in self._rows(numbers):
+            if pending and pending[0].keys() != incoming.keys():
+                yield _drained(pending)
+                fresh_bytes = held_bytes = 0
+            # Waiting for as much again as was held back keeps the copying linear, however long an episode is.
+            elif fresh_bytes >= max(BLOCK_BYTES, held_bytes):
+                rows = _drained(pending)
+                if "episode" in rows:
+                    ids, inverse = np.unique(rows["episode"], return_inverse=True)
+                    last = last_places(incoming["file"].item(0))
+                    held = (np.array([last.get(id_, -1) for id_ in ids.tolist()]) >= incoming["place"][0])[inverse]
+                else:
+                    held = assembler.unfinished(rows)
+                pending.append(select(rows, held))
+                fresh_bytes, held_bytes = 0, _bytes(pending[0])
+                if not held.all():
+                    yield select(rows, ~held)
+            pending.append(incoming)
+            fresh_bytes += max(_bytes(incoming), BLOCK_BYTES // _MOST_BLOCKS)
+        if pending:
+            yield _drained(pending)
+
+    def _rows(self, numbers: "_EpisodeNumbers") -> Iterator[Rows]:
+        expected = None
+        for file, (table, layout) in enumerate(zip(self._tables, self._layouts, strict=True)):
+            for block in _blocks(table, layout.names, layout.labels):
+                rows = checked_rows(table, layout, block, self.spaces)
+                found = {role: shapes(rows[role]) for role in ("obs", "actions")}
+                if found != (expected := expected or found):
+                    raise table.error(f"the shapes are {found}, but in earlier rows {expected}.", block.places[0])
+                if "episode" in rows:
+                    rows["episode"] = numbers(rows["episode"])
+                yield rows | {"file": np.full(len(block.places), file, np.int32), "place": block.places}
+
+    def _last_places(self, file: int, numbers: "_EpisodeNumbers") -> dict[int, int]:
+        """Where each episode's last row in a file is. Rows may come in any order, so only reading ahead can tell."""
+        labels, last = self._layouts[file].labels, {}
+        for block in _blocks(self._tables[file], labels, labels):
+            last.update(zip(numbers(block.columns[labels[0]].ravel()).tolist(), block.places.tolist(), strict=False))
+        return last
+
+
+class _EpisodeNumbers:
+    """Numbers for episode ids of any type, in their order of appearance."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, int] = {}
+
+    def __call__(self, ids: np.ndarray) -> np.ndarray:
+        firsts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
+        numbers = [self._known.setdefault(id_, len(self._known)) for id_ in ids[firsts].tolist()]
+        return np.repeat(numbers, np.diff(firsts, append=len(ids)))
+
+
+def _blocks(table: Table, names: Sequence[str], labels: Sequence[str]) -> Iterator[Block]:
+    with naming_damage(table.path, table.damage):
+        yield from (block for block in table.blocks(names, labels) if len(block.places))
+
+
+def _bytes(rows: Rows) -> int:
+    return sum(leaf.nbytes for leaf in leaves(rows))
+
+
+def _drained(parts: list[Rows]) -> Rows:
+    """The parts end to end. The list is emptied, which frees them."""
+    rows = tree_map(lambda *arrays: np.concatenate(arrays), *parts)
+    parts.clear()
+    return rows

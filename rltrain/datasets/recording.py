@@ -1,0 +1,159 @@
+"""Plays a saved policy, and writes its episodes as a Minari dataset."""
+
+import dataclasses
+import math
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.algorithm import Algorithm
+from rltrain.config.dataset import minari_root
+from rltrain.datasets.summary import Summary
+from rltrain.distributions import ActionHead
+from rltrain.episodes.columnar import Episodes
+from rltrain.errors import UserError, require
+from rltrain.networks import Observations
+from rltrain.policy_module import PolicyModule
+from rltrain.protocols import EnvSource
+from rltrain.sampling.sampler import Sampler, SamplerSettings
+from rltrain.seeding import derive_seed, global_generators
+from rltrain.spaces import space_tree
+from rltrain.trees import Tree, tree_map
+
+if TYPE_CHECKING:
+    from rltrain.saved_run import SavedRun
+
+_ID = re.compile(r"([-\w]{2,}/)*[-\w]+-v[0-9]+")
+_ENDLESS = 100_000
+
+
+def record(run: "SavedRun", count: int, actions: str, *, folder: Path, dataset_id: str | None) -> tuple[Path, Summary]:
+    """`actions` is greedy, exploring or random. An id takes the place of the folder."""
+    if dataset_id is not None:
+        if not _ID.fullmatch(dataset_id):
+            raise UserError(f"'{dataset_id}' is no Minari id. Write it as name-v0 or namespace/name-v0.")
+        folder = minari_root() / dataset_id
+    if folder.exists():
+        raise UserError(f"{folder} exists already. Choose another --output or --id, or remove it.")
+    source = run.env_source()
+    if source is None:
+        raise UserError("This run has no env to play in. Add one, as in: rltrain record RUN env.id=Pendulum-v1")
+    if set(source.agents()) != {None}:
+        raise UserError("A Minari dataset holds the steps of one agent, and this env has several.")
+    (module,) = run.modules.values()
+    if actions == "random":
+        module.algorithm = _RandomActions(module.setup.action_space)
+    metadata = {
+        "dataset_id": dataset_id or (folder.name if _ID.fullmatch(folder.name) else f"{actions}-v0"),
+        "algorithm_name": "random" if actions == "random" else run.config.algorithm.plugin.name,
+        "description": f"{count} episodes of {source.name} with {actions} actions, recorded by rltrain.",
+    }
+    seed = derive_seed(run.config.seed, "recording", actions)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent)
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder.parent}: {error.strerror}. Choose another --output.") from None
+    # Under a hidden name until it is complete, so that an interrupted recording is not taken for a dataset.
+    with scratch, global_generators(seed):
+        partial = Path(scratch.name, "dataset")
+        episodes = _play(run, source, module, count, seed, explore=actions != "greedy")
+        summary = _write(partial, episodes, source, _env_spec(run, source), metadata)
+        partial.rename(folder)
+    return folder.resolve(), summary
+
+
+class _RandomActions(Algorithm):
+    """Uniform over the legal choices and the bounded dimensions, and standard normal over the unbounded ones."""
+
+    def __init__(self, space: gym.Space) -> None:
+        super().__init__()
+        self.space, self.head = space_tree(space), ActionHead(space)
+        self.noise_width = self.head.noise_width
+
+    def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Tree]:
+        assert noise is not None
+
+        def spread(space: gym.Space, draws: Tensor) -> Tensor:
+            if not isinstance(space, gym.spaces.Box):
+                return draws
+            bounded = torch.as_tensor(space.bounded_below & space.bounded_above, device=draws.device)
+            return torch.where(bounded, (draws / math.sqrt(2)).erf(), draws)
+
+        policy = self.head(noise.new_zeros(len(noise), self.head.width), obs.action_mask)
+        return {"actions": tree_map(spread, self.space, policy.sample(noise))}
+
+
+def _play(
+    run: "SavedRun", source: EnvSource, module: PolicyModule, count: int, seed: int, *, explore: bool
+) -> Iterator[Episodes]:
+    """Whole episodes, one at a time, with the actions that the env received."""
+    evaluation = run.config.eval
+    horizon = evaluation.horizon or getattr(run.config.runner.config, "horizon", None)
+    settings = SamplerSettings(num_envs=min(evaluation.num_envs, count), explore=explore, horizon=horizon)
+    sampler = Sampler(source, run.modules, run.groups, settings, module.accelerator)
+    chunks: dict[int, list[Any]] = defaultdict(list)
+    try:
+        sampler.reset(seed)
+        left = count
+        while left:
+            (fresh,) = sampler.sample(ticks=100).episodes.values()
+            actions = tree_map(
+                lambda leaf: torch.as_tensor(leaf, device=module.accelerator.device), fresh.columns["actions"]
+            )
+            actions = tree_map(lambda leaf: leaf.numpy(force=True), module.pipeline.to_env(actions))
+            columns = {"obs": fresh.columns["obs"], "actions": actions, "rewards": fresh.columns["rewards"]}
+            # Ids go round the envs, so the lowest give each env its share. The first to finish would be the short ones.
+            for chunk in dataclasses.replace(fresh, columns=columns).select(fresh.ids < count):
+                chunks[chunk.id_].append(chunk)
+                if chunk.is_done:
+                    whole, *rest = chunks.pop(chunk.id_)
+                    for later in rest:
+                        whole.concat_episode(later)
+                    left -= 1
+                    yield Episodes.from_episodes([whole])
+                elif chunk.t > _ENDLESS and not (horizon or source.time_limit):
+                    raise UserError(f"An episode has passed {_ENDLESS:,} steps. Set its length with eval.horizon.")
+    finally:
+        sampler.envs.close()
+
+
+def _env_spec(run: "SavedRun", source: EnvSource) -> Any:
+    """What lets Minari rebuild the env, where its id alone says all."""
+    settings = run.config.env.config
+    plain = run.config.env.plugin.name == "gymnasium" and not (settings.kwargs or settings.wrappers)
+    spec = gym.registry.get(source.name.rpartition(":")[2]) if plain else None
+    return spec if spec and isinstance(spec.entry_point, str) and not source.agents()[None].mask_from_info else None
+
+
+def _write(
+    folder: Path, episodes: Iterable[Episodes], source: EnvSource, spec: Any, metadata: dict[str, str]
+) -> Summary:
+    minari, spaces, summary = require("minari", extra="datasets"), source.agents()[None], Summary()
+    folder.mkdir()
+    storage = minari.dataset.minari_storage.MinariStorage.new(
+        folder / "data", spaces.observation, spaces.action, spec, jpeg_encoding=False
+    )
+    storage.update_metadata(metadata | {"minari_version": minari.__version__})
+
+    def buffer(episode: Episodes) -> Any:
+        summary.add(episode)
+        is_last = np.arange(episode.steps) == episode.steps - 1
+        return minari.data_collector.EpisodeBuffer(
+            observations=episode.columns["obs"],
+            actions=tree_map(lambda leaf: leaf[:-1], episode.columns["actions"]),
+            rewards=episode.columns["rewards"][:-1],
+            terminations=is_last & episode.terminated,
+            truncations=is_last & episode.truncated,
+        )
+
+    storage.update_episodes(map(buffer, episodes))
+    return summary
