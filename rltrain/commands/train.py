@@ -35,13 +35,11 @@ def job(composed: DictConfig) -> float | None:
         if settings.mode == RunMode.MULTIRUN:
             config = dataclasses.replace(config, threads=config.threads or 1)
 
-        from rltrain.training import run_config
+        from rltrain import training
 
-        result = run_config(config, directory)
+        result = training.start(config, directory, overrides=list(settings.overrides.task))
     finally:
         with contextlib.suppress(OSError):
             directory.rmdir()  # Hydra made it; a run that was refused leaves it empty
-    evaluation = "" if result.eval_return_mean is None else f", evaluation return {result.eval_return_mean:.4g}"
-    print(f"{result.env_steps:,} env steps, {result.updates:,} updates, {result.train_seconds:.1f} s{evaluation}")
-    print(f"Saved in {result.run_dir}")
+    print(result)
     return result.metrics.get(config.objective)
