@@ -8,6 +8,7 @@ from .algorithm import masked_mean as masked_mean
 from .config.fields import setting as setting
 from .connectors import Connector as Connector
 from .connectors import ConnectorSetup as ConnectorSetup
+from .datasets import read_dataset as read_dataset
 from .episodes.columnar import Episodes as Episodes
 from .episodes.multi_agent import MultiAgentEpisode as MultiAgentEpisode
 from .episodes.single_agent import SingleAgentEpisode as SingleAgentEpisode
@@ -22,12 +23,14 @@ from .protocols import Batch as Batch
 from .protocols import Buffer as Buffer
 from .protocols import Callback as Callback
 from .protocols import EpisodeResult as EpisodeResult
+from .protocols import Logger as Logger
 from .registry import Register as Register
 from .registry import hookimpl as hookimpl
 from .run import Run as Run
 from .sampling.sampler import Sampler as Sampler
 from .sampling.sampler import SamplerSettings as SamplerSettings
 from .training import Result as Result
+from .training import resume as resume
 from .training import train as train
 from .views import BatchSpec as BatchSpec
 from .views import View as View

@@ -12,6 +12,7 @@ from rltrain.episodes.columnar import Episodes
 from rltrain.metrics import Means
 from rltrain.networks import Encoder, Head, Observations
 from rltrain.protocols import Batch, Buffer
+from rltrain.spaces import without_central
 from rltrain.trees import Tree
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 class Algorithm(nn.Module):
     """Networks, a loss and a schedule. Its config has `gamma` and `batch_size`, which other parts share."""
 
+    learns = True
+    """False for a fixed behaviour, such as random play. It is then never trained, and always gets noise."""
     step: FusedStep
     noise_width: int
     """How many uniform numbers `act` needs for each row."""
@@ -68,11 +71,12 @@ class AlgorithmSetup:
         self.encoders: list[Encoder] = []
         self.steps: list[FusedStep] = []
 
-    def encoder(self, name: str) -> Encoder:
-        """A new encoder. If it has memory, its state is stored under this name."""
+    def encoder(self, name: str, *, central: bool = False) -> Encoder:
+        """A new encoder, whose memory is stored under this name. Only a `central` one sees a game's whole state."""
         if any(encoder.name == name for encoder in self.encoders):
             raise ValueError(f"There are two encoders named '{name}'. Rename one.")
-        self.encoders.append(Encoder(name, self._module.model, self.observation_space, bf16=self._module.bf16))
+        space = self.observation_space if central else without_central(self.observation_space)
+        self.encoders.append(Encoder(name, self._module.model, space, bf16=self._module.bf16))
         return self.encoders[-1]
 
     def head(self, inputs: int, outputs: int, *, gain: float | None = None) -> Head:
@@ -85,7 +89,7 @@ class AlgorithmSetup:
 
     def noise(self, batch: Batch, *shape: int) -> Tensor:
         """Uniform noise for a loss, [rows, *shape]. Put it in the batch: a compiled step draws nothing itself."""
-        return torch.from_numpy(self.rng.random((batch["rewards"].numel(), *shape), dtype=np.float32))
+        return torch.from_numpy(self.rng.random((*batch["rewards"].shape, *shape), dtype=np.float32))
 
     def fuse(self, *phases: Phase) -> FusedStep:
         """One compiled update. Its losses get flat rows, with `obs` and `next_obs` as `Observations` and a `mask`."""

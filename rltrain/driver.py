@@ -10,6 +10,7 @@ from rltrain.run import Run
 def drive(runner: Runner, learners: Mapping[str, Learner], run: Run) -> None:
     while not run.stop_reason:
         sample = runner.sample()
+        run.end_sampling()
         for policy, episodes in sample.episodes.items():
             learner = learners.get(policy)  # a frozen policy has none
             if learner is None:

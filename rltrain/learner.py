@@ -12,9 +12,9 @@ from rltrain.trees import tree_map
 
 
 class Learner:
-    def __init__(self, module: PolicyModule) -> None:
+    def __init__(self, module: PolicyModule, *, online: bool = True) -> None:
         self.module = module
-        spec = module.batch_spec()
+        spec = module.batch_spec(stored_states=online)
         self.buffer: Buffer = module.config.buffer.build(spec)
         self.updates = 0
         # Plain attributes: a submodule look-up costs a microsecond, and these are read at every env step.
@@ -30,6 +30,8 @@ class Learner:
     def update(self, batch: Batch) -> torch.Tensor | None:
         """Learn from a batch, and return priorities if both the algorithm and the buffer deal in them."""
         rows = batch["index"].shape[0]
+        if not rows:
+            return None
         priorities = self._algorithm.update(batch if rows == self._rows else _padded(batch, self._rows))
         self.updates += 1
         if priorities is None or not self.buffer.prioritized:
@@ -55,7 +57,7 @@ class Learner:
         return {
             "updates": self.updates,
             "algorithm": self.module.setup.state_dict(),
-            "buffer": self.buffer.state_dict(),
+            "buffer": getattr(self.buffer, "checkpoint_state", self.buffer.state_dict)(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+LABELS = ("env", "agent", "id")
+"""What says which episode it is, among the values of finished episodes."""
+
 
 class Means:
     def __init__(self) -> None:
@@ -23,7 +26,7 @@ class Means:
 
 def summarize(episodes: Mapping[str, np.ndarray], prefix: str) -> dict[str, float]:
     """The mean of each per-episode value, over the episodes that have it."""
-    known = {name: values[~np.isnan(values)] for name, values in episodes.items() if name != "env"}
+    known = {name: values[~np.isnan(values)] for name, values in episodes.items() if name not in LABELS}
     return {f"{prefix}{name}_mean": float(values.mean()) for name, values in known.items() if len(values)}
 
 

@@ -12,7 +12,7 @@ from rltrain.batches import Batches
 from rltrain.config.compatibility import check_actions
 from rltrain.config.schema import Config
 from rltrain.connectors import Pipeline
-from rltrain.errors import UserError, unknown
+from rltrain.errors import unknown
 from rltrain.hyperparameters import Hyperparameters
 from rltrain.networks import Model, Observations, Sequences
 from rltrain.protocols import Batch
@@ -40,7 +40,7 @@ class PolicyModule(nn.Module):
         memories = {encoder.name: encoder.memory for encoder in self.setup.encoders if encoder.memory is not None}
         self.state_views = {f"state.{n}": View(f"state.{n}", f"{-m.depth}:-1") for n, m in memories.items()}
         self._state_widths = {name: (memory.depth, memory.state_width) for name, memory in memories.items()}
-        self._check_sequences()
+        self.batches.check_sequences()
 
     @property
     def views(self) -> list[View]:
@@ -90,22 +90,16 @@ class PolicyModule(nn.Module):
                 raise unknown("column in a connector's view:", view.column, columns)
         return columns
 
-    def batch_spec(self) -> BatchSpec:
+    def batch_spec(self, *, stored_states: bool = True) -> BatchSpec:
+        """A dataset has no `stored_states`: its sequences start from a blank memory."""
+        dropped = () if stored_states else self.state_views
         return BatchSpec(
             batch_size=self.batch_size // (self.model.seq_len or 1),
             gamma=self.gamma,
             views=self.pipeline.views,
             seq_len=self.model.seq_len,
             burn_in=self.model.burn_in,
-            start_views=self.state_views,
-            columns=self.columns,
+            start_views=self.state_views if stored_states else {},
+            columns={name: column for name, column in self.columns.items() if name not in dropped},
             seed=derive_seed(self.config.seed, self.name, "buffer"),
         )
-
-    def _check_sequences(self) -> None:
-        if self.model.seq_len and self.batch_size < self.model.seq_len:
-            raise UserError(
-                f"algorithm.batch_size={self.batch_size} counts steps, so it cannot hold one sequence of "
-                f"model.max_seq_len={self.model.seq_len}. Pass algorithm.batch_size={self.model.seq_len} or more, "
-                f"or model.max_seq_len={self.batch_size} or less."
-            )

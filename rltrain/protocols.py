@@ -1,12 +1,13 @@
 """What the core asks of envs, runners, buffers, loggers and callbacks."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rltrain.episodes.columnar import Episodes
+from rltrain.lineup import Agent, Lineup, Seat
 from rltrain.trees import Tree
 
 if TYPE_CHECKING:
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
     from rltrain.spaces import Spaces
 
 Batch = dict[str, Any]
-Agent = Hashable
-"""An agent's id. The one agent of a single-agent env is `None`."""
 
 
 class Stateful(Protocol):
@@ -40,13 +39,15 @@ class Arrivals(NamedTuple):
     first: np.ndarray
     """Whether the observation opens an episode."""
     infos: Sequence[Mapping[str, Any]] | None = None
+    games: np.ndarray | None = None
+    """With several agents, [rows, 2]: the number of each row's game, unique across the envs, and its env time."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EnvRequest:
     num_envs: int
-    groups: Sequence[Sequence[Agent]] = ((None,),)
-    """The agents of each policy."""
+    groups: Sequence[Sequence[Seat]] = ()
+    """The seats of each policy, in the order of their slots. A single-agent env has one group, with a slot an env."""
     horizon: int | None = None
     """Truncate and reset after this many steps."""
     infos: bool = False
@@ -54,17 +55,23 @@ class EnvRequest:
     """Laid over the env's configured kwargs."""
 
 
-class BatchedEnv(Stateful, Protocol):
+class BatchedEnv(Protocol):
     """Many envs behind one call. It resets them itself."""
 
     env_steps: int
     """Real steps so far."""
+    turn_based: bool
+    """Whether only one agent of an env acts at a time."""
 
     def reset(self, seed: int) -> Sequence[Arrivals]: ...
     def step(self, actions: Sequence[Tree]) -> Sequence[Arrivals]:
         """Take an action for each row of each group's last arrivals. Those for final observations are ignored."""
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> list[Any]: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def restore(self, state: dict[str, Any]) -> bool:
+        """Put every env back where it was, and say whether that worked. If not, a `reset` follows."""
+
     def close(self) -> None: ...
 
 
@@ -82,7 +89,8 @@ class Sample(NamedTuple):
     episodes: Mapping[str, Episodes]
     """By policy. Flat columns cannot mix agents with unlike spaces."""
     finished: Mapping[str, Mapping[str, np.ndarray]]
-    """By policy, where any episodes ended: their `return`, `length`, `env` and info metrics."""
+    """By policy, where any episodes ended: their `return`, `length` and info metrics; `env`, `agent` (as an index
+    into the lineup's agents) and `id`."""
     env_steps: int
     pace: int | None = None
     """The steps that algorithms' schedules should count, where that is not the number of fresh ones."""
@@ -104,7 +112,7 @@ class Runner(Stateful, Protocol):
     horizon: int | None
 
     def agents(self) -> Mapping[Agent, "Spaces"]: ...
-    def start(self, policies: Mapping[str, "PolicyModule"], groups: Mapping[str, Sequence[Agent]]) -> None: ...
+    def start(self, policies: Mapping[str, "PolicyModule"], lineup: Lineup) -> None: ...
     def sample(self) -> Sample: ...
     def sync(self) -> None:
         """Take up the policies' new weights and statistics."""
@@ -117,7 +125,10 @@ class Runner(Stateful, Protocol):
 
 
 class Buffer(Stateful, Protocol):
-    """The `buffer` plugin: `factory(config, BatchSpec)`."""
+    """The `buffer` plugin: `factory(config, BatchSpec)`.
+
+    A large one can add `checkpoint_state()`, which is `state_dict()` with its rows as `StampedRows`.
+    """
 
     prioritized: bool
 
@@ -129,16 +140,26 @@ class Buffer(Stateful, Protocol):
     def close(self) -> None: ...
 
 
-class Logger(Protocol):
-    """The `logger` plugin: `factory(config, Run)`."""
+class Logger:
+    """The `logger` plugin: `factory(config, Run)`. A resumed run builds it again, then loads its state."""
 
-    def log(self, metrics: Mapping[str, float]) -> None: ...
-    def close(self) -> None: ...
+    def log(self, metrics: Mapping[str, float]) -> None:
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 class EpisodeResult(NamedTuple):
     policy: str
     env: int
+    agent: Agent
     episode_return: float
     length: int
     info: Mapping[str, float]

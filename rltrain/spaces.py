@@ -14,6 +14,8 @@ from rltrain.errors import UserError
 from rltrain.trees import Tree, leaves, tree_map
 
 MASK = "action_mask"
+CENTRAL = "central_state"
+"""An entry of an observation that only critics see."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,18 @@ class Spaces:
     def __post_init__(self) -> None:
         space_tree(self.observation, "observation")
         space_tree(self.action, "action")
+
+    def __str__(self) -> str:
+        return f"observations {self.observation} and actions {self.action}"
+
+    def fits(self, other: "Spaces") -> bool:
+        """Whether one policy can act in both. Observation bounds may differ, since nothing depends on them."""
+        shapes = [tree_map(_layout, space_tree(spaces.observation)) for spaces in (self, other)]
+        return shapes[0] == shapes[1] and self.action == other.action
+
+
+def _layout(space: Space) -> object:
+    return list(space.shape) if isinstance(space, Box) else space
 
 
 def space_tree(space: Space, role: str = "") -> Tree:
@@ -107,7 +121,21 @@ def with_mask(observation: Tree, info: Mapping[str, Any] | None) -> dict[str, Tr
         raise UserError(
             f"This env gives its action mask in the info, but here info['{MASK}'] is missing. Pass the info too."
         )
-    return {"observation": observation, MASK: flat_mask(info[MASK])}
+    return with_entry(observation, MASK, flat_mask(info[MASK]))
+
+
+def with_entry(observation: Tree, key: str, value: Any) -> dict[str, Tree]:
+    return {**observation, key: value} if isinstance(observation, dict) else {"observation": observation, key: value}
+
+
+def space_with_entry(space: Space, key: str, entry: Space) -> Dict:
+    return Dict(list(with_entry(dict(space.spaces) if isinstance(space, Dict) else space, key, entry).items()))
+
+
+def without_central(space: Space) -> Space:
+    if not isinstance(space, Dict):
+        return space
+    return Dict([(key, without_central(item)) for key, item in space.spaces.items() if key != CENTRAL])
 
 
 def write_observation(target: Tree, index: Any, value: Tree, space: Space, batch: tuple[int, ...] = ()) -> None:

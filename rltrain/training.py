@@ -1,35 +1,47 @@
-"""Builds the parts that a config selects, drives them, and writes the run directory."""
+"""Training and resuming, from a config to a run directory with a result."""
 
 import contextlib
-import dataclasses
+import inspect
+import json
+import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+import filelock
 from omegaconf import OmegaConf
 
-from rltrain import storage
-from rltrain.accelerate import Accelerator
-from rltrain.budget import choose_device, choose_threads
+from rltrain.assembly import assemble
 from rltrain.config import compose, typed
-from rltrain.config.compatibility import check_needs
 from rltrain.config.schema import Config
 from rltrain.driver import drive
-from rltrain.episodes.columnar import DEFAULT_POLICY
 from rltrain.errors import UserError
-from rltrain.evaluation import Evaluator
-from rltrain.learner import Learner
-from rltrain.metrics import Means
-from rltrain.policy import POLICY_FILE, save_policy
-from rltrain.policy_module import PolicyModule
-from rltrain.protocols import Callback, Runner, RunnerSetup
+from rltrain.interrupts import INTERRUPTED, deferred_signals
+from rltrain.persistence import files, provenance
+from rltrain.persistence.checkpoints import Checkpoints
+from rltrain.persistence.files import CONFIG_FILE, RESULT_FILE
+from rltrain.protocols import Callback
 from rltrain.run import Run
+from rltrain.saved_run import GIVEN_IN_PYTHON, SavedRun
 from rltrain.seeding import derive_seed, global_generators
 
-CONFIG_FILE = "config.yaml"
-RESULT_FILE = "result.json"
+EnvFactory = Callable[..., Any]
+_RESUMABLE = (
+    *("stop.", "eval.", "checkpoint.", "metrics.every_steps", "metrics.window", "logger", "callback", "objective"),
+    *(
+        "device",
+        "threads",
+        "compile",
+        "precision",
+        "plugins",
+        "env.id",
+        "env.wrappers",
+        "dataset.path",
+        "runner.address",
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -43,95 +55,148 @@ class Result:
     metrics: dict[str, Any]
     """All of `result.json`: the above, and the last value of every metric."""
 
+    @classmethod
+    def read(cls, run_dir: Path) -> "Result":
+        values = json.loads((run_dir / RESULT_FILE).read_text())
+        return cls(run_dir=run_dir, metrics=values, **{name: values[name] for name in _HEADLINE})
+
+    def __str__(self) -> str:
+        evaluation = "" if self.eval_return_mean is None else f", evaluation return {self.eval_return_mean:.4g}"
+        counts = f"{self.env_steps:,} env steps, {self.updates:,} updates, {self.train_seconds:.1f} s"
+        return f"{counts}{evaluation}\nSaved in {self.run_dir}"
+
+
+_HEADLINE = ("env_steps", "updates", "train_seconds", "eval_return_mean", "stop_reason")
+
 
 def train(
-    overrides: Sequence[str] = (), *, env: Callable[..., Any] | None = None, callbacks: Sequence[Callback] = ()
+    overrides: Sequence[str] = (), *, env: EnvFactory | None = None, callbacks: Sequence[Callback] = ()
 ) -> Result:
     """Train as the command line would. `env` is a class or factory that takes the place of `env.id`."""
-    composed = compose.compose(overrides.split() if isinstance(overrides, str) else overrides)
-    return run_config(typed.from_composed(composed), Path(composed.hydra.run.dir), env=env, callbacks=callbacks)
+    overrides = overrides.split() if isinstance(overrides, str) else list(overrides)
+    composed = compose.compose(overrides)
+    config = typed.from_composed(composed)
+    if env is not None:
+        config.env.config.id = _name_of(env)
+    return start(config, Path(composed.hydra.run.dir), overrides=overrides, env=env, callbacks=callbacks)
 
 
-def run_config(
-    config: Config, directory: Path, *, env: Callable[..., Any] | None = None, callbacks: Sequence[Callback] = ()
+def start(
+    config: Config,
+    directory: Path,
+    *,
+    overrides: Sequence[str] = (),
+    sweep: str | None = None,
+    env: EnvFactory | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> Result:
+    """A new run. `overrides` and `sweep` are for the record."""
     directory = directory.resolve()
-    if (directory / CONFIG_FILE).exists():
-        raise UserError(f"{directory} already holds a run. Choose another hydra.run.dir, or remove that folder.")
-    check_needs(config)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_restoring_threads())
-        stack.enter_context(global_generators(derive_seed(config.seed, "globals")))
-        source, logged = config.env.build(env), Means()
-        runner: Runner = config.runner.build(RunnerSetup(config=config, env=source, log=logged.add))
-        stack.callback(runner.close)
-        config, policies = _build_policies(config, runner)
-        groups = {DEFAULT_POLICY: [None]}
-        learners = {name: Learner(module) for name, module in policies.items()}
-        for learner in learners.values():
-            stack.callback(learner.buffer.close)
-        evaluator = None
-        if source is not None and config.eval.episodes:
-            evaluator = Evaluator(config, source, policies, groups, runner.horizon)
-            stack.callback(evaluator.close)
-        callbacks = [*(part.build() for part in config.callback), *callbacks]
-        run = Run(
-            config=config,
-            directory=directory,
-            runner=runner,
-            learners=learners,
-            evaluator=evaluator,
-            callbacks=callbacks,
-            logged=logged,
-        )
-        runner.start(policies, groups)
+    with _locked(directory):
+        if (directory / CONFIG_FILE).exists():
+            raise UserError(
+                f"{directory} already holds a run. Continue it with `rltrain resume {directory}`, "
+                "or choose another hydra.run.dir."
+            )
+        return _execute(config, directory, env, callbacks, origin=(overrides, sweep))
 
-        directory.mkdir(parents=True, exist_ok=True)
-        OmegaConf.save(OmegaConf.create(typed.to_dict(config)), directory / CONFIG_FILE)
+
+def resume(
+    run_dir: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    env: EnvFactory | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Result:
+    """Continue a run in its own directory, from its newest whole checkpoint. The overrides can raise the budget."""
+    saved = SavedRun(run_dir, overrides)
+    for key in (compose.parse(override).key_or_group for override in overrides):
+        if not key.startswith(_RESUMABLE):
+            raise UserError(
+                f"{key} cannot change in a resumed run. To go on with other settings, start a new run with "
+                f"init_from={run_dir}."
+            )
+    if env is None and getattr(saved.config.env.config, "id", "") == GIVEN_IN_PYTHON:
+        raise UserError("This run's env was given in Python. Pass it again, as env=..., or name it with env.id.")
+    with _locked(saved.directory):
+        if (saved.directory / RESULT_FILE).exists() and not any(
+            item.lstrip("+").startswith("stop.") for item in overrides
+        ):
+            logging.getLogger("rltrain").info(
+                "This run is finished. To train on, raise stop.env_steps or stop.updates."
+            )
+            return Result.read(saved.directory)
+        return _execute(saved.config, saved.directory, env, callbacks, origin=None)
+
+
+def _execute(
+    config: Config,
+    directory: Path,
+    env: EnvFactory | None,
+    callbacks: Sequence[Callback],
+    origin: tuple[Sequence[str], str | None] | None,
+) -> Result:
+    checkpoints = Checkpoints(directory, keep=config.checkpoint.keep)
+    state = None if origin else checkpoints.load_newest()
+    if not origin and not state and not config.checkpoint.enabled:
+        raise UserError(f"{directory} has no checkpoint. To keep its weights, start a run with init_from={directory}.")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(global_generators(derive_seed(config.seed, "globals")))
+        run, runner, saver = assemble(
+            config, directory, checkpoints, stack, env=env, callbacks=callbacks, resuming=bool(state)
+        )
+        if state:
+            saver.restore(run, state)
+        values = typed.to_dict(run.config)
+        run.provenance = provenance.record(directory, values, *origin) if origin else provenance.read(directory)
+        files.write_text(directory / CONFIG_FILE, OmegaConf.to_yaml(values))
+        (directory / RESULT_FILE).unlink(missing_ok=True)
         for part in config.logger:
-            run.loggers.append(part.build(run))
-            stack.callback(run.loggers[-1].close)
-        run.start()
-        drive(runner, learners, run)
-        save_policy(directory / POLICY_FILE, policies)
-        run.finish()
-        return _write_result(run)
+            logger = run.loggers[part.plugin.name] = part.build(run)
+            stack.callback(logger.close)
+            if state and part.plugin.name in state["loggers"]:
+                logger.load_state_dict(state["loggers"][part.plugin.name])
+        with deferred_signals(run):
+            run.start()
+            runner.sync()
+            drive(runner, run.learners, run)
+            saver.save(run)
+            if run.stop_reason == INTERRUPTED:
+                logging.getLogger("rltrain").warning("Saved. Continue with: rltrain resume %s", directory)
+            else:
+                run.finish()
+                _write_result(run)
+    return Result.read(directory)
+
+
+def _write_result(run: Run) -> None:
+    counters = {"env_steps": run.env_steps, "updates": run.updates, "train_seconds": run.seconds}
+    values = dict.fromkeys(_HEADLINE) | run.metrics | run.timers | counters | {"stop_reason": run.stop_reason}
+    files.write_json(run.directory / RESULT_FILE, values)
 
 
 @contextlib.contextmanager
-def _restoring_threads() -> Iterator[None]:
-    before = torch.get_num_threads()
+def _locked(directory: Path) -> Iterator[None]:
+    """The system drops this lock when its process dies, however it dies."""
+    directory.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(directory / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"Another process is training in {directory}. Stop it, or choose another folder.") from None
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        if [path.name for path in directory.iterdir()] == [".lock"]:  # the run was refused
+            (directory / ".lock").unlink()
+            with contextlib.suppress(OSError):
+                directory.rmdir()
+        lock.release()
 
 
-def _build_policies(config: Config, runner: Runner) -> tuple[Config, dict[str, PolicyModule]]:
-    """Build on the CPU, settle the device and threads from the networks' size, and build again if that means a GPU."""
-    torch.set_num_threads(1)
-
-    def build(device: str) -> dict[str, PolicyModule]:
-        accelerator = Accelerator(device, cuda_graphs=config.compile != "false", strict=config.compile == "true")
-        return {DEFAULT_POLICY: PolicyModule(DEFAULT_POLICY, config, runner.agents()[None], accelerator)}
-
-    policies = build("cpu")
-    device = choose_device(config.device, policies.values())
-    threads = config.threads or (choose_threads(policies.values()) if device == "cpu" else 1)
-    policies = policies if device == "cpu" else build(device)
-    torch.set_num_threads(threads)
-    return dataclasses.replace(config, device=device, threads=threads), policies
-
-
-def _write_result(run: Run) -> Result:
-    assert run.stop_reason is not None
-    headline: dict[str, Any] = {
-        "env_steps": run.env_steps,
-        "updates": run.updates,
-        "train_seconds": run.seconds,
-        "eval_return_mean": run.metrics.get("eval_return_mean"),
-        "stop_reason": run.stop_reason,
-    }
-    values = headline | {name: value for name, value in run.metrics.items() if name not in headline}
-    storage.write_json(run.directory / RESULT_FILE, values)
-    return Result(run_dir=run.directory, metrics=values, **headline)
+def _name_of(factory: EnvFactory) -> str:
+    """An `env.id` by which later commands find the factory again, where there can be one."""
+    module, name = inspect.getmodule(factory), getattr(factory, "__qualname__", "")
+    if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not factory:
+        return GIVEN_IN_PYTHON
+    return f"{module.__name__ if module.__package__ or not module.__file__ else module.__file__}:{name}"

@@ -21,13 +21,19 @@ def rltrain_register(register: Register) -> None:
     add("algorithm", "dqn", "dqn", "DQN", "DQNConfig", actions=["Discrete"], usual=dqn, **off_policy)
     sac = wide | {"runner.fragment_length": 1, "stop.default_steps": 20_000}
     add("algorithm", "sac", "sac", "SAC", "SACConfig", actions=["bounded Box", "Discrete"], usual=sac, **off_policy)
+    add("algorithm", "random", "random", "Random", "RandomConfig")
 
     add("buffer", "rollout", "rollout", "RolloutBuffer", gives=[FRESH, SEQUENCES])
     for name in ("uniform", "prioritized", "reservoir", "mixin"):
+        needs = [ENV] if name == "mixin" else []
         gives = [REPLAY] if name == "reservoir" else [REPLAY, SEQUENCES]
-        add("buffer", name, name, f"{name.title()}Buffer.from_config", f"{name.title()}Config", gives=gives)
+        add(
+            "buffer", name, name, f"{name.title()}Buffer.from_config", f"{name.title()}Config", gives=gives, needs=needs
+        )
 
     add("runner", "local", "local", "LocalRunner", "LocalConfig", gives=[ENV])
+    add("runner", "subprocess", "subprocess", "SubprocessRunner", "SubprocessConfig", gives=[ENV])
+    add("runner", "ray", "ray", "RayRunner", "RayConfig", gives=[ENV])
 
     add("model", "auto", "feedforward", "Auto", "CNNConfig")
     add("model", "mlp", "feedforward", "MLP", "MLPConfig")
@@ -37,6 +43,8 @@ def rltrain_register(register: Register) -> None:
     add("model", "gtrxl", "gtrxl", "GTrXL", "GTrXLConfig", needs=[SEQUENCES])
 
     add("env", "gymnasium", "gymnasium_source", "gymnasium_source", "GymnasiumConfig")
+    add("env", "atari", "atari", "AtariSource", "AtariConfig")
+    add("env", "pettingzoo", "pettingzoo_source", "PettingZooSource", "PettingZooConfig")
 
     add("connector", "normalize_obs", "normalize", "NormalizeObs", "NormalizeConfig")
     add("connector", "normalize_reward", "normalize", "NormalizeReward", "NormalizeConfig")
@@ -46,3 +54,6 @@ def rltrain_register(register: Register) -> None:
 
     add("logger", "console", "console", "ConsoleLogger")
     add("logger", "jsonl", "jsonl", "JsonlLogger")
+    add("logger", "tensorboard", "tensorboard", "TensorBoardLogger", "TensorBoardConfig")
+    add("logger", "wandb", "wandb", "WandbLogger", "WandbConfig")
+    add("logger", "mlflow", "mlflow", "MLflowLogger", "MLflowConfig")

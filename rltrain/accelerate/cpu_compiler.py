@@ -38,16 +38,18 @@ def add_matmul(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, al
     return beta * bias + alpha * (left @ right if product is NotImplemented else product)
 
 
-def lower_onednn_linear(*arguments: Any) -> Any:
-    """Inductor's own lowering insists on constant weights."""
-    return ir.TensorBox.create(mkldnn_ir.LinearUnary.create(*arguments))
+def allow_trained_weights() -> None:
+    """Inductor's own lowerings of oneDNN's product insist on constant weights."""
+    operator = torch.ops.mkldnn._linear_pointwise
+    for overload, node in ((operator.default, mkldnn_ir.LinearUnary), (operator.binary, mkldnn_ir.LinearBinary)):
+        lowering.register_lowering(overload)(lambda *args, node=node: ir.TensorBox.create(node.create(*args)))
 
 
 def main() -> None:
     job, library = json.load(sys.stdin), Path(sys.argv[1])
     torch.set_num_threads(job["threads"])
     if torch.backends.mkldnn.is_available():
-        lowering.register_lowering(torch.ops.mkldnn._linear_pointwise.default)(lower_onednn_linear)
+        allow_trained_weights()
     inputs = tuple(torch.zeros(shape, dtype=getattr(torch, dtype)) for shape, dtype in job["inputs"])
     rewrites: dict[Any, Any] = {torch.ops.aten.mm.default: matmul, torch.ops.aten.addmm.default: add_matmul}
     with torch.no_grad():

@@ -20,7 +20,7 @@ from rltrain.registry import CONF, LIST_KINDS, SINGLE_KINDS, Registry
 
 def prepare(overrides: Sequence[str]) -> Registry:
     """Load the plugins that the overrides name, and show them to Hydra, which composes next."""
-    parsed = [_parse(override) for override in overrides]
+    parsed = [parse(override) for override in overrides]
     files = [file for override in parsed if override.key_or_group == "plugins" for file in _plugin_files(override)]
     registry = Registry([str(Path(file).resolve()) if file.endswith(".py") else file for file in files])
     for override in parsed:
@@ -72,7 +72,7 @@ def explain(error: OmegaConfBaseException, prefix: str = "") -> UserError:
     return UserError(str(nearest).replace(" '", f" '{above}"))
 
 
-def _parse(override: str) -> Override:
+def parse(override: str) -> Override:
     try:
         return OverridesParser.create().parse_overrides([override])[0]
     except OverrideParseException as error:

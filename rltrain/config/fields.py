@@ -34,12 +34,18 @@ def setting(
     return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
 
 
+def sections(value: Any) -> dict[str, Any]:
+    """The dataclasses that a field holds, by what they add to its key."""
+    items = {f".{name}": item for name, item in value.items()} if isinstance(value, dict) else {"": value}
+    return {name: item for name, item in items.items() if dataclasses.is_dataclass(item)}
+
+
 def check_ranges(config: Any, prefix: str) -> None:
     """Refuse a value outside its field's range, by the key that the user would type."""
     for field in dataclasses.fields(config):
         key, value = f"{prefix}{field.name}", getattr(config, field.name)
-        if dataclasses.is_dataclass(value):
-            check_ranges(value, f"{key}.")
+        for name, section in sections(value).items():
+            check_ranges(section, f"{key}{name}.")
         for item in value if isinstance(value, list) else [value]:
             if item is not None:
                 _check_item(key, item, field.metadata.get("bounds", {}), field.metadata.get("choices", ()))

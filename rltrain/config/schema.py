@@ -25,6 +25,29 @@ class EvalConfig:
     env_kwargs: dict[str, Any] = setting({}, "Laid over env.kwargs for the evaluation envs")
     explore: bool = setting(False, "Sample actions instead of taking the greedy ones")
     horizon: int | None = setting(None, "Cut evaluation episodes here; by default runner.horizon", at_least=1)
+    opponent: str | None = setting(None, "Play each agent against this: random, or a run. Logs win rates")
+
+
+@dataclass(kw_only=True)
+class CheckpointConfig:
+    enabled: bool = setting(True, "Save all that `rltrain resume` needs")
+    every_seconds: float = setting(120.0, "Time between checkpoints", at_least=0)
+    keep: int = setting(3, "How many of the latest to keep", at_least=1)
+
+
+@dataclass(kw_only=True)
+class PolicyConfig:
+    agents: list[str] = setting([], "Agent ids or patterns such as adversary_*; by default the policy's name")
+    algorithm: str | None = setting(None, "An algorithm other than the run's, such as dqn or random")
+    overrides: list[str] = setting([], "Settings of its own, such as algorithm.lr=1e-4")
+    load: str | None = setting(None, "A run to take it from", path=True)
+    frozen: bool | None = setting(None, "Whether it stays as it is; by default if it is loaded")
+
+
+@dataclass(kw_only=True)
+class SelfPlayConfig:
+    pool: int = setting(0, "Earlier snapshots to play against; 0 turns that off", at_least=0)
+    every_steps: int = setting(10_000, "Env steps between snapshots", at_least=1)
 
 
 @dataclass(kw_only=True)
@@ -43,6 +66,11 @@ class Settings:
     precision: str = setting("fp32", "bf16 runs the hidden layers in bfloat16", choices=("fp32", "bf16"))
     plugins: list[str] = setting([], "Local files with plugins or env registrations")
     objective: str = setting("eval_return_mean", "The metric that a sweep ranks and searches by")
+    init_from: str | None = setting(None, "A run whose weights and statistics to start from", path=True)
+    policies: dict[str, PolicyConfig] = setting({}, "By name: agents, algorithm, overrides, load, frozen")
+    share_policies: bool = setting(True, "Without `policies`, agents with equal spaces share one policy")
+    self_play: SelfPlayConfig = field(default_factory=SelfPlayConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     stop: StopConfig = field(default_factory=StopConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)

@@ -12,12 +12,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.config.compose import explain
-from rltrain.config.fields import check_ranges
+from rltrain.config.fields import check_ranges, sections
 from rltrain.config.schema import Config, Part, Settings
 from rltrain.errors import UserError
 from rltrain.registry import LIST_KINDS, SINGLE_KINDS, Registry
 
-_LOCAL_CODE = re.compile(r"(.+\.py)(:[\w./-]+)?")
+LOCAL_CODE = re.compile(r"(.+\.py)(:[\w./-]+)?")
 
 
 def from_composed(composed: DictConfig) -> Config:
@@ -79,9 +79,9 @@ def _typed(config_class: Any, values: dict[str, Any], prefix: str) -> Any:
 def _make_paths_absolute(config: Any) -> None:
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
-        if dataclasses.is_dataclass(value):
-            _make_paths_absolute(value)
-        elif value and field.metadata.get("path"):
+        for section in sections(value).values():
+            _make_paths_absolute(section)
+        if value and field.metadata.get("path"):
             object.__setattr__(config, field.name, to_absolute_path(str(Path(value).expanduser())))
 
 
@@ -100,9 +100,11 @@ def _whole_numbers(config_class: Any, values: dict[str, Any]) -> dict[str, Any]:
 def _with_absolute_code_paths(value: Any) -> Any:
     """`maze.py:Maze` means the same file after the job, a worker or a later command has changed directory."""
     if isinstance(value, dict):
-        return {key: item if key.endswith("kwargs") else _with_absolute_code_paths(item) for key, item in value.items()}
+        return {
+            key: item if str(key).endswith("kwargs") else _with_absolute_code_paths(item) for key, item in value.items()
+        }
     if isinstance(value, list):
         return [_with_absolute_code_paths(item) for item in value]
-    if isinstance(value, str) and (match := _LOCAL_CODE.fullmatch(value)):
+    if isinstance(value, str) and (match := LOCAL_CODE.fullmatch(value)):
         return to_absolute_path(str(Path(match[1]).expanduser())) + (match[2] or "")
     return value

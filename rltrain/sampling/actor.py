@@ -10,7 +10,7 @@ from torch import Tensor
 from rltrain.accelerate import Accelerator
 from rltrain.connectors import select, zero_unless
 from rltrain.policy_module import PolicyModule
-from rltrain.trees import Tree, leaves, tree_map
+from rltrain.trees import Tree, assign, leaves, tree_map
 from rltrain.views import PRESENT, follows_observations
 
 
@@ -68,17 +68,29 @@ def _zeros(column: Tree, *batch: int) -> Tree:
 
 
 class Actor:
-    """Acts for a fixed number of slots. Write to `inputs`, then call it. Without an `rng` it acts greedily."""
+    """Acts on a fixed number of rows. Write to `inputs`, then call it. Without an `rng` it acts greedily.
+
+    Row i is slot i, unless a number of `slots` is given: then `inputs["slots"]` says whose history each row has, and
+    that number itself marks a row as padding.
+    """
 
     def __init__(
-        self, module: PolicyModule, slots: int, accelerator: Accelerator, rng: np.random.Generator | None
+        self,
+        module: PolicyModule,
+        rows: int,
+        accelerator: Accelerator,
+        rng: np.random.Generator | None,
+        slots: int | None = None,
     ) -> None:
         self._step, self._accelerator, self._rng = ActingStep(module), accelerator, rng
-        self.inputs = self._step.blank_inputs(slots)
+        self.inputs = self._step.blank_inputs(rows)
+        history = self._step.blank_history(rows if slots is None else slots + 1)
+        if history and slots is not None:
+            self.inputs["slots"] = np.zeros(rows, np.int64)
         if rng is not None:
-            self.inputs["noise"] = np.zeros((slots, module.algorithm.noise_width), np.float32)
+            self.inputs["noise"] = np.zeros((rows, module.algorithm.noise_width), np.float32)
         device = accelerator.device
-        self._history = tree_map(lambda leaf: torch.as_tensor(leaf, device=device), self._step.blank_history(slots))
+        self._history = tree_map(lambda leaf: torch.as_tensor(leaf, device=device), history)
         self._to_numpy = Tensor.numpy if device.type == "cpu" else lambda tensor: tensor.numpy(force=True)
         self._calls: dict[bool, Callable[[], Tree]] = {}
 
@@ -94,15 +106,23 @@ class Actor:
 
     def _act(self, inputs: dict[str, Tree]) -> dict[str, Tree]:
         with torch.no_grad():
-            outputs, history = self._step(inputs, self._history)
-            tree_map(Tensor.copy_, self._history, history)
+            slots = inputs.get("slots", ...)
+            outputs, history = self._step(inputs, tree_map(lambda past: past[slots], self._history))
+            assign(self._history, slots, history)
         return outputs
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": leaves(self._history), "rng": self._rng and self._rng.bit_generator.state}
+        pending = {name: self.inputs[name].copy() for name in ("first", "slots") if name in self.inputs}
+        return {
+            "history": leaves(self._history),
+            "pending": pending,
+            "rng": self._rng and self._rng.bit_generator.state,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for leaf, saved in zip(leaves(self._history), state["history"], strict=True):
             leaf.copy_(saved)
+        for name, values in state["pending"].items():
+            self.inputs[name][:] = values
         if self._rng is not None:
             self._rng.bit_generator.state = state["rng"]

@@ -7,6 +7,7 @@ import numpy as np
 
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError, unknown
+from rltrain.metrics import LABELS
 from rltrain.sampling.tape import Plan
 
 _REDUCTIONS = ("last", "sum", "mean")
@@ -20,7 +21,7 @@ def info_metrics(named: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
             flat |= info_metrics(value, f"{prefix}{key}.")
         elif value not in _REDUCTIONS:
             raise unknown(f"metrics.info.{prefix}{key}", str(value), _REDUCTIONS)
-        elif f"{prefix}{key}" in ("return", "length", "env"):
+        elif f"{prefix}{key}" in ("return", "length", *LABELS):
             raise UserError(f"metrics.info.{key} would hide the built-in episode metric. Rename that info key.")
         else:
             flat[f"{prefix}{key}"] = value
@@ -36,7 +37,9 @@ def read_info(info: Mapping[str, Any], key: str, missing: float) -> Any:
 
 
 class EpisodeStats:
-    def __init__(self, slots: int, metrics: Mapping[str, str], soft_horizon: int | None) -> None:
+    def __init__(self, seats: np.ndarray, metrics: Mapping[str, str], soft_horizon: int | None) -> None:
+        """`seats` has the env and the agent's number of each slot."""
+        self._seats, slots = seats, len(seats)
         self._metrics, self._soft_horizon = metrics, soft_horizon
         self._carried = {"return": np.zeros(slots)}
         self._carried |= {f"{part} {key}": np.zeros(slots) for key in metrics for part in ("total", "count")}
@@ -50,7 +53,8 @@ class EpisodeStats:
         lengths = episodes.t_started + episodes.lengths
         if self._soft_horizon:
             lengths = (lengths - 1) % self._soft_horizon + 1
-        results = {"return": returns, "length": lengths, "env": plan.slots, **values}
+        env, agent = self._seats[plan.slots].T
+        results = {"return": returns, "length": lengths, "env": env, "agent": agent, "id": episodes.ids, **values}
         # In order of time, so that "the latest episodes" are not those of the last envs.
         closed = plan.closed[np.argsort(plan.rows[plan.offsets[plan.closed + 1] - 1])]
         return {name: column[closed] for name, column in results.items()}
@@ -78,7 +82,7 @@ class EpisodeStats:
         return totals
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._carried)
+        return {name: values.copy() for name, values in self._carried.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._carried = dict(state)

@@ -91,7 +91,8 @@ class Tape:
 
     def state_dict(self) -> dict[str, Any]:
         arrays = [array[: self.size].copy() for array in leaves((self.columns, self.marks))]
-        return {"arrays": arrays, "newest": self.newest.start, "ids": self._ids, "times": self._times}
+        arrays = [_plain_infos(array) if array.dtype == object else array for array in arrays]
+        return {"arrays": arrays, "newest": self.newest.start, "ids": self._ids.copy(), "times": self._times}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.size = 0
@@ -100,6 +101,19 @@ class Tape:
         for array, saved in zip(leaves((self.columns, self.marks)), state["arrays"], strict=True):
             array[:] = saved
         self.newest, self._ids, self._times = slice(state["newest"], self.size), state["ids"], state["times"]
+
+
+def _plain_infos(infos: np.ndarray) -> np.ndarray:
+    """A checkpoint holds no objects, so it keeps those entries of an info that are data."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return value if type(value) in (bool, int, float, str) or isinstance(value, np.ndarray | np.generic) else None
+
+    return np.fromiter(map(plain, infos), object, len(infos))
 
 
 def _take_then_keep(column: Tree, rows: np.ndarray, kept: np.ndarray) -> Tree:

@@ -23,7 +23,7 @@ from rltrain import (
 )
 from rltrain.distributions import ActionHead
 from rltrain.hyperparameters import SCHEDULES
-from rltrain.spaces import has_image
+from rltrain.spaces import has_image, without_central
 
 
 @dataclass(kw_only=True)
@@ -99,8 +99,10 @@ class PPO(Algorithm):
         self.distribution = ActionHead(setup.action_space, log_std=config.log_std)
         self.encoder = setup.encoder("actor")
         self.actor = setup.head(self.encoder.width, self.distribution.width, gain=0.01)
-        shared = has_image(setup.observation_space) if config.share_encoder is None else config.share_encoder
-        self.critic_encoder = self.encoder if shared else setup.encoder("critic")
+        space = setup.observation_space
+        shared = has_image(space) if config.share_encoder is None else config.share_encoder
+        shared &= without_central(space) == space  # the actor must not see what a centralised critic does
+        self.critic_encoder = self.encoder if shared else setup.encoder("critic", central=True)
         self.critic = setup.head(self.critic_encoder.width, 1, gain=1.0)
 
         self.clip = setup.hyperparameter("clip", config.clip, config.clip_schedule)

@@ -49,7 +49,7 @@ class Critics(nn.Module):
         super().__init__()
         space = setup.action_space
         inputs, outputs = (0, int(space.n)) if isinstance(space, Discrete) else (math.prod(space.shape or ()), 1)
-        self.encoder = setup.encoder("critic")
+        self.encoder = setup.encoder("critic", central=True)
         self.heads = nn.ModuleList(setup.head(self.encoder.width + inputs, outputs) for _ in range(count))
 
     def forward(self, obs: Observations, actions: Tensor | None = None) -> Tensor:

@@ -49,8 +49,8 @@ class MixinBuffer(ReplayBuffer):
         """Up or down at random, so that the mean is `value`."""
         return int(value + self._random.random())
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"first_fresh": self._first_fresh}
+    def checkpoint_state(self) -> dict[str, Any]:
+        return super().checkpoint_state() | {"first_fresh": self._first_fresh}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

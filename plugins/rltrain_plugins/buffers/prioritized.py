@@ -81,8 +81,8 @@ class PrioritizedBuffer(ReplayBuffer):
         self._tree.assign(ids[stored].astype(np.int64) % self.capacity, masses)
         self._largest_mass = float(masses.max(initial=self._largest_mass))
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"masses": self._tree.masses(len(self)), "largest_mass": self._largest_mass}
+    def checkpoint_state(self) -> dict[str, Any]:
+        return super().checkpoint_state() | {"masses": self._tree.masses(len(self)), "largest_mass": self._largest_mass}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

@@ -12,6 +12,7 @@ from numba import njit
 
 from rltrain import Batch, BatchSpec, Episodes, UserError, setting
 from rltrain.errors import unknown
+from rltrain.persistence.checkpoints import StampedRows
 from rltrain.trees import Tree
 
 from .batches import BatchMaker, reach
@@ -117,16 +118,24 @@ class ReplayBuffer(ABC):
         self._ring, self._maker, self._closed = self._empty_ring(), None, True
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of everything. `rows` is in order of arrival, and an entry of it never changes while it is stored."""
+        """A copy of everything."""
+        state = self.checkpoint_state()
+        if "rows" in state:
+            slots = np.flatnonzero(state["rows"].stamps >= 0)
+            state["rows"] = [{"slots": slots, "data": state["rows"].data[slots]}]
+        return state
+
+    def checkpoint_state(self) -> dict[str, Any]:
+        """The same without copying the rows, so that a checkpoint costs only what is new."""
         state = {
             "kind": type(self).__name__,
             "random": self._random.bit_generator.state,
             "ring": self._ring.state_dict(),
         }
         if self._maker is not None:
-            rows, slots = self._maker.rows, self._ring.slots_by_age()
-            state["columns"] = to_plain(rows.columns())
-            state["rows"] = {"ids": self._ring.step_ids[slots], "slots": slots, "data": rows.data[slots]}
+            rows = self._maker.rows
+            state |= {"columns": to_plain(rows.columns()), "width": rows.width}
+            state["rows"] = StampedRows(rows.data, self._ring.stamps(), self._ring.added)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -136,10 +145,11 @@ class ReplayBuffer(ABC):
         ring.load_state_dict(state["ring"])
         if "rows" in state:
             maker = BatchMaker(self._empty_rows(from_plain(state["columns"])), self.spec, self.n_step)
-            if maker.rows.width != state["rows"]["data"].shape[1]:
+            if maker.rows.width != state["width"]:
                 raise UserError("The saved buffer stores columns that this one does not. Load it with the same views.")
             maker.rows.reserve(len(ring.links), 0)
-            maker.rows.data[state["rows"]["slots"]] = state["rows"]["data"]
+            for part in state["rows"]:
+                maker.rows.data[part["slots"]] = part["data"]
         self._random.bit_generator.state = state["random"]
         self._ring, self._maker, self._closed = ring, maker, False
 

@@ -101,10 +101,9 @@ class Ring:
             table += stop - steps - 1, steps, lookback, follows, terminated
         return np.frombuffer(array("q", table), np.int64), newest + 1 - self.added
 
-    def slots_by_age(self) -> np.ndarray:
-        """The slots that hold rows, in the order of the steps that the rows arrived with."""
-        slots = np.flatnonzero(self.links[: self.used, STATUS] != FREE)
-        return slots[np.argsort(self.step_ids[slots], kind="stable")]
+    def stamps(self) -> np.ndarray:
+        """For each slot, the id of the step that its row arrived with, or -1 if it is free."""
+        return np.where(self.links[: self.used, STATUS] != FREE, self.step_ids[: self.used], -1)
 
     def shape(self) -> dict[str, int]:
         """What two rings must have in common for one to load the other's state."""

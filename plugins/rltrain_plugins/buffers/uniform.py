@@ -58,8 +58,8 @@ class UniformBuffer(ReplayBuffer):
             ids = np.concatenate([ids, more[(more >= self._ring.oldest) & (more < self._ring.added)]])
         return ids, order
 
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"unvisited": self._unvisited.copy()}
+    def checkpoint_state(self) -> dict[str, Any]:
+        return super().checkpoint_state() | {"unvisited": self._unvisited.copy()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

@@ -104,8 +104,9 @@ class NormalizeReward(Connector):
         keys = [f"{episode} {agent}" for episode, agent in zip(episodes.ids.tolist(), agents, strict=True)]
         returns = rewards[episodes.step_rows].astype(np.float64).tolist()
         stop = 0
-        for key, length, done in zip(keys, episodes.lengths, episodes.terminated | episodes.truncated, strict=True):
-            total, start, stop = self._open_returns.pop(key, 0.0), stop, stop + length
+        ended = episodes.terminated | episodes.truncated
+        for key, t, length, done in zip(keys, episodes.t_started, episodes.lengths.tolist(), ended, strict=True):
+            total, start, stop = self._open_returns.pop(key, 0.0) * bool(t), stop, stop + length
             for row in range(start, stop):
                 returns[row] = total = total * self.gamma + returns[row]
             if not done:

@@ -1,8 +1,6 @@
 """`env=gymnasium`: a registered id, or a class or factory of the user's."""
 
-import functools
 import inspect
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +9,11 @@ import gymnasium as gym
 import numpy as np
 
 from rltrain import UserError, setting
-from rltrain.errors import install_hint, unknown
-from rltrain.imports import import_module, import_object
-from rltrain.protocols import Agent, BatchedEnv, EnvRequest
-from rltrain.spaces import MASK, Spaces, flat_mask, with_mask
+from rltrain.errors import install_hint
+from rltrain.lineup import Agent
+from rltrain.protocols import BatchedEnv, EnvRequest
+from rltrain.spaces import MASK, Spaces, flat_mask, space_with_entry, with_mask
+from rltrain_plugins.envs import factories
 from rltrain_plugins.envs.looping import LoopingEnv
 from rltrain_plugins.envs.native import NativeEnv
 
@@ -38,10 +37,10 @@ class GymnasiumSource:
     def __init__(self, config: GymnasiumConfig, maker: Callable[..., Any] | None) -> None:
         self._config = config
         self.name = getattr(maker, "__qualname__", repr(maker)) if maker else str(config.id)
-        self._target = maker or _find(str(config.id))
+        self._target = maker or factories.find(str(config.id), lambda: gym.registry)
         if not callable(self._target) and not isinstance(self._target, gym.envs.registration.EnvSpec):
             raise UserError(f"The env must be a class or a factory, so that copies can be made, not {self._target!r}.")
-        self._wrappers = [_wrapper(entry) for entry in config.wrappers]
+        self._wrappers = [factories.wrapper(entry, "gymnasium.wrappers") for entry in config.wrappers]
         self._mask_from_info = False
         with self._make_one({}) as env:
             spaces = Spaces(env.observation_space, env.action_space)
@@ -86,11 +85,10 @@ class GymnasiumSource:
         return vector.single_observation_space == self._spaces.observation
 
     def _check_spaces(self, observation: gym.Space, action: gym.Space) -> None:
-        shapes = [gym.spaces.flatdim(space) for space in (observation, self._spaces.observation)]
-        if shapes[0] != shapes[1] or action != self._spaces.action:
+        if not self._spaces.fits(spaces := Spaces(observation, action)):
             raise UserError(
-                f"This {self.name} has the spaces {observation} and {action}, but the policy is for "
-                f"{self._spaces.observation} and {self._spaces.action}. Keep eval.env_kwargs from changing them."
+                f"This {self.name} has {spaces}, but the policy is for {self._spaces}. "
+                "Keep eval.env_kwargs from changing them."
             )
 
     def _make_one(self, overlay: Mapping[str, Any]) -> gym.Env:
@@ -115,27 +113,12 @@ def _time_limit(env: Any) -> int | None:
         return None
 
 
-def _find(name: str) -> Any:
-    """The class or factory that a name refers to, or its registered spec."""
-    source, _, name = name.rpartition(":")
-    if source:
-        module = import_module(source)
-        if name.isidentifier() and (hasattr(module, name) or not any(key.startswith(name) for key in gym.registry)):
-            return import_object(f"{source}:{name}")
-    elif name.endswith(".py"):
-        raise UserError(f"env.id names a file. Add the class or factory in it: env.id={name}:MyEnv")
-    versions = [spec for key, spec in gym.registry.items() if name in (key, re.sub(r"-v\d+$", "", key))]
-    if not versions:
-        raise unknown("env.id", name, gym.registry, hint="For an env of another package, write module:Name-v0.")
-    return max(versions, key=lambda spec: spec.version or 0)
-
-
 def _make_registered(spec: Any, kwargs: dict[str, Any]) -> gym.Env:
     try:
         creator = (
             spec.entry_point if callable(spec.entry_point) else gym.envs.registration.load_env_creator(spec.entry_point)
         )
-        _check_kwargs(
+        factories.check_kwargs(
             creator, [name for name in kwargs if name not in ("max_episode_steps", "disable_env_checker")], "env"
         )
         # By spec, `make` would rebuild the spec's own time limit in place of the one in kwargs.
@@ -152,28 +135,11 @@ def _call_factory(factory: Callable[..., Any], kwargs: dict[str, Any]) -> gym.En
     limit = (
         None if "max_episode_steps" in inspect.signature(factory).parameters else kwargs.pop("max_episode_steps", None)
     )
-    _check_kwargs(factory, list(kwargs), "env")
+    factories.check_kwargs(factory, list(kwargs), "env")
     env = factory(**kwargs)
     if not isinstance(env, gym.Env):
         raise UserError(f"The env is a {type(env).__name__}, not a gymnasium.Env. For PettingZoo, pass env=pettingzoo.")
     return gym.wrappers.TimeLimit(env, limit) if limit else env
-
-
-def _check_kwargs(function: Callable[..., Any], names: list[str], what: str) -> None:
-    parameters = inspect.signature(function).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for name in (name for name in names if name not in parameters):
-            raise unknown(f"{what} argument", name, parameters)
-
-
-def _wrapper(entry: Any) -> Callable[[gym.Env], gym.Env]:
-    entry = {"id": entry} if isinstance(entry, str) else entry
-    if not isinstance(entry, dict) or "id" not in entry or set(entry) - {"id", "kwargs"}:
-        raise UserError(f"An entry of env.wrappers is a name or {{id: Name, kwargs: {{...}}}}, not {entry}.")
-    name, kwargs = entry["id"], entry.get("kwargs") or {}
-    wrapper = import_object(name if ":" in name else f"gymnasium.wrappers:{name}")
-    _check_kwargs(wrapper, list(kwargs), name)
-    return functools.partial(wrapper, **kwargs)
 
 
 class _MaskFromInfo(gym.Wrapper):
@@ -182,7 +148,7 @@ class _MaskFromInfo(gym.Wrapper):
     def __init__(self, env: gym.Env, example: Any) -> None:
         super().__init__(env)
         mask = gym.spaces.MultiBinary(len(flat_mask(example)))
-        self.observation_space = gym.spaces.Dict({"observation": env.observation_space, MASK: mask})
+        self.observation_space = space_with_entry(env.observation_space, MASK, mask)
         self._all_legal = {MASK: np.ones(mask.shape, np.int8)}
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:

@@ -1,26 +1,34 @@
 """Single Gymnasium envs behind the batched interface."""
 
+import collections
 import copy
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from rltrain.errors import unknown
 from rltrain.protocols import Arrivals
 from rltrain.spaces import write_observation, zeros
-from rltrain.trees import Tree, tree_map
+from rltrain.trees import Tree, assign, leaves, tree_map
+from rltrain_plugins.envs import snapshot
+from rltrain_plugins.envs.factories import call_all
 
 
 class LoopingEnv:
     """An env that ends is reset within the same step, and its final observation arrives just before the new one."""
+
+    turn_based = False
 
     def __init__(self, envs: Sequence[gym.Env], *, horizon: int | None = None, infos: bool = False) -> None:
         self.envs, self.env_steps = envs, 0
         count = len(envs)
         self._space, self._horizon = envs[0].observation_space, horizon
         self._lengths = [0] * count
+        # Where each open episode began (a seed, or a generator's state), and the actions since.
+        self._origins: list[Any] = [None] * count
+        self._actions: collections.deque[Tree] = collections.deque(maxlen=snapshot.LONGEST_REPLAY)
         self._final_obs = zeros(self._space, count)
         self._infos: list[Any] = [{} for _ in envs]
         flags = [np.zeros(count, bool) for _ in range(3)]
@@ -36,9 +44,10 @@ class LoopingEnv:
     def step(self, actions: Sequence[Tree]) -> Sequence[Arrivals]:
         now, batch, space, lengths = self._now, actions[0], self._space, self._lengths
         now.first[:] = False
+        self._actions.append(tree_map(np.ndarray.copy, batch))
         ended = []
         for i, env in enumerate(self.envs):
-            action = batch[i] if type(batch) is np.ndarray else tree_map(lambda leaf, i=i: leaf[i], batch)
+            action = batch[i] if type(batch) is np.ndarray else _row(batch, i)
             obs, now.rewards[i], terminated, truncated, info = env.step(action)
             lengths[i] += 1
             if terminated or truncated or lengths[i] == self._horizon:
@@ -49,7 +58,11 @@ class LoopingEnv:
                 write_observation(now.obs, i, obs, space)
                 self._infos[i] = info
         self.env_steps += len(lengths)
-        return (self._finals(ended), now) if ended else (now,)
+        if not ended:
+            return (now,)
+        for _ in range(len(self._actions) - max(lengths)):
+            self._actions.popleft()
+        return self._finals(ended), now
 
     def _finals(self, ended: list[tuple[int, float, bool, Any]]) -> Arrivals:
         slots, rewards, flags, infos = zip(*ended, strict=True)
@@ -59,15 +72,55 @@ class LoopingEnv:
         )
 
     def _start_episode(self, i: int, seed: int | None) -> None:
-        obs, self._infos[i] = self.envs[i].reset(seed=seed)
+        env = self.envs[i]
+        self._origins[i] = env.unwrapped.np_random.bit_generator.state if seed is None else seed
+        obs, self._infos[i] = env.reset(seed=seed)
         write_observation(self._now.obs, i, obs, self._space)
         self._lengths[i], self._now.rewards[i], self._now.first[i] = 0, 0, True
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
-        if not self.envs[0].has_wrapper_attr(method):
-            raise unknown("env method", method, (name for name in dir(self.envs[0].unwrapped) if name[0] != "_"))
-        return [env.get_wrapper_attr(method)(*args, **kwargs) for env in self.envs]
+        return call_all(self.envs, method, *args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "snapshots": [snapshot.capture(env) for env in self.envs],
+            "origins": list(self._origins),
+            "lengths": list(self._lengths),
+            "actions": tree_map(lambda *batches: np.stack(batches), *self._actions) if self._actions else None,
+            "obs": tree_map(np.copy, self._now.obs),
+        }
+
+    def restore(self, state: dict[str, Any]) -> bool:
+        """Play each open episode again, which can be checked. Failing that, the attributes must be the whole env."""
+        logged = 0 if state["actions"] is None else len(leaves(state["actions"])[0])
+        self._actions.clear()
+        self._actions.extend(_row(state["actions"], tick) for tick in range(logged))
+        restored = True
+        for i, (env, saved) in enumerate(zip(self.envs, state["snapshots"], strict=True)):
+            snapshot.restore(env, saved, arrays=False)  # a curriculum's level must be set before the reset
+            replayed = state["lengths"][i] <= logged and self._replay(i, state)
+            snapshot.restore(env, saved)
+            restored &= replayed or saved["complete"]
+        self._origins, self._lengths = state["origins"], state["lengths"]
+        assign(self._now.obs, ..., state["obs"])
+        return restored
+
+    def _replay(self, i: int, state: dict[str, Any]) -> bool:
+        env, origin = self.envs[i], state["origins"][i]
+        if isinstance(origin, dict):
+            env.unwrapped.np_random.bit_generator.state = origin
+        self._start_episode(i, None if isinstance(origin, dict) else origin)
+        for batch in itertools.islice(self._actions, len(self._actions) - state["lengths"][i], None):
+            obs, _, terminated, truncated, _ = env.step(copy.deepcopy(_row(batch, i)))
+            if terminated or truncated:
+                return False
+            write_observation(self._now.obs, i, obs, self._space)
+        return all(leaves(tree_map(lambda now, saved: np.array_equal(now[i], saved[i]), self._now.obs, state["obs"])))
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
+
+
+def _row(batch: Tree, i: int) -> Tree:
+    return tree_map(lambda leaf: leaf[i], batch)

@@ -10,9 +10,12 @@ from rltrain.errors import unknown
 from rltrain.protocols import Arrivals
 from rltrain.spaces import write_observation, zeros
 from rltrain.trees import Tree, tree_map
+from rltrain_plugins.envs import snapshot
 
 
 class NativeEnv:
+    turn_based = False
+
     def __init__(self, env: VectorEnv, *, infos: bool = False) -> None:
         self.env, self.env_steps = env, 0
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
@@ -69,6 +72,15 @@ class NativeEnv:
             names = (name for name in dir(self.env.unwrapped) if name[0] != "_")
             raise unknown("env method", method, names, hint="To reach the single envs, pass env.native=false.")
         return [getattr(self.env.unwrapped, method)(*args, **kwargs)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"snapshot": snapshot.capture(self.env), "resetting": self._resetting}
+
+    def restore(self, state: dict[str, Any]) -> bool:
+        if state["snapshot"]["complete"]:
+            snapshot.restore(self.env, state["snapshot"])
+            self._resetting = state["resetting"]
+        return state["snapshot"]["complete"]
 
     def close(self) -> None:
         self.env.close()

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from tqdm import tqdm
 
-from rltrain import Run
+from rltrain import Logger, Run
 
 
-class ConsoleLogger:
+class ConsoleLogger(Logger):
     def __init__(self, config: object, run: Run) -> None:
         self._run = run
         self._bar = tqdm(
@@ -24,7 +24,7 @@ class ConsoleLogger:
 
     def log(self, metrics: Mapping[str, float]) -> None:
         run, (steps, seconds) = self._run, self._earlier
-        if run.seconds - seconds >= 0.5 or not self._rate:
+        if run.seconds - seconds >= 0.5 or (run.seconds > seconds and not self._rate):
             self._rate, self._earlier = (run.steps - steps) / (run.seconds - seconds), (run.steps, run.seconds)
         unit = "steps" if run.online else "updates"
         parts = [f"{run.steps:,} {unit}", f"{self._rate:,.0f} {unit}/s"]

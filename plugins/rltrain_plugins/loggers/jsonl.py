@@ -2,20 +2,30 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping
+from typing import Any
 
-from rltrain import Run
+from rltrain import Logger, Run
 
 METRICS_FILE = "metrics.jsonl"
 
 
-class JsonlLogger:
+class JsonlLogger(Logger):
     def __init__(self, config: object, run: Run) -> None:
         self._file = (run.directory / METRICS_FILE).open("a", buffering=1)
 
     def log(self, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN.
         self._file.write(json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()}) + "\n")
+
+    def state_dict(self) -> dict[str, Any]:
+        os.fsync(self._file.fileno())
+        return {"bytes": os.fstat(self._file.fileno()).st_size}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Drop the rows since the checkpoint, which the run is about to write again."""
+        self._file.truncate(min(state["bytes"], os.fstat(self._file.fileno()).st_size))
 
     def close(self) -> None:
         self._file.close()

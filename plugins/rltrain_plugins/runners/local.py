@@ -1,11 +1,12 @@
 """Steps the envs in the trainer's own process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rltrain import PolicyModule, Sampler, SamplerSettings, UserError, setting
-from rltrain.protocols import Agent, RunnerSetup, Sample
+from rltrain.lineup import Agent, Lineup
+from rltrain.protocols import RunnerSetup, Sample
 from rltrain.seeding import derive_seed
 from rltrain.spaces import Spaces
 
@@ -34,7 +35,7 @@ class LocalRunner:
     def agents(self) -> Mapping[Agent, Spaces]:
         return self._source.agents()
 
-    def start(self, policies: Mapping[str, PolicyModule], groups: Mapping[str, Sequence[Agent]]) -> None:
+    def start(self, policies: Mapping[str, PolicyModule], lineup: Lineup) -> None:
         settings = SamplerSettings(
             num_envs=self._config.num_envs,
             horizon=self._config.horizon,
@@ -42,7 +43,7 @@ class LocalRunner:
             no_done_at_end=self._config.no_done_at_end,
             info_metrics=self._setup.config.metrics.info,
         )
-        self._sampler = Sampler(self._source, policies, groups, settings, next(iter(policies.values())).accelerator)
+        self._sampler = Sampler(self._source, policies, lineup, settings, next(iter(policies.values())).accelerator)
         self._sampler.reset(derive_seed(self._setup.config.seed, "runner"))
 
     @property

@@ -1,0 +1,64 @@
+"""Finding and calling what the user names in `env.id` and `env.wrappers`."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from rltrain import UserError
+from rltrain.errors import unknown
+from rltrain.imports import import_module, import_object
+
+
+def find(reference: str, registered: Callable[[], Mapping[str, Any]]) -> Any:
+    """The class or factory that a reference names, or its entry among the `registered`, read after any import."""
+    source, _, name = reference.rpartition(":")
+    if source:
+        module = import_module(source)
+        if name.isidentifier() and (hasattr(module, name) or not any(key.startswith(name) for key in registered())):
+            return import_object(reference)
+    elif name.endswith(".py"):
+        raise UserError(f"env.id names a file. Add the class or factory in it: env.id={name}:MyEnv")
+    versions = [spec for key, spec in registered().items() if name in (key, re.sub(r"-v\d+$", "", key))]
+    if not versions:
+        raise unknown("env.id", name, registered(), hint="For an env of another package, write module:Name-v0.")
+    return max(versions, key=lambda spec: spec.version or 0)
+
+
+def check_kwargs(function: Callable[..., Any], names: Iterable[str], what: str) -> None:
+    parameters = inspect.signature(function).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in (name for name in names if name not in parameters):
+            raise unknown(f"{what} argument", name, parameters)
+
+
+def wrapper(entry: Any, default_module: str) -> Callable[[Any], Any]:
+    entry = {"id": entry} if isinstance(entry, str) else entry
+    if not isinstance(entry, dict) or "id" not in entry or set(entry) - {"id", "kwargs"}:
+        raise UserError(f"An entry of env.wrappers is a name or {{id: Name, kwargs: {{...}}}}, not {entry}.")
+    name, kwargs = entry["id"], entry.get("kwargs") or {}
+    wrap = import_object(name if ":" in name else f"{default_module}:{name}")
+    check_kwargs(wrap, kwargs, name)
+    try:
+        inspect.signature(wrap).bind(None, **kwargs)
+    except TypeError as error:
+        raise UserError(f"The wrapper {name} is {error}. Write it as {{id: {name}, kwargs: {{...}}}}.") from None
+    return functools.partial(wrap, **kwargs)
+
+
+def call_all(envs: Sequence[Any], method: str, *args: Any, **kwargs: Any) -> list[Any]:
+    """Call a method on the outermost layer of each env that has it."""
+    results = []
+    for env in envs:
+        owner = next((layer for layer in layers(env) if hasattr(layer, method)), None)
+        if owner is None:
+            raise unknown("env method", method, (name for name in dir(env.unwrapped) if name[0] != "_"))
+        results.append(getattr(owner, method)(*args, **kwargs))
+    return results
+
+
+def layers(env: Any) -> list[Any]:
+    """An env's wrappers, outermost first, and the env itself."""
+    inner = None if env is env.unwrapped else vars(env).get("env") or vars(env).get("aec_env")
+    return [env] if inner is None else [env, *layers(inner)]

@@ -1,0 +1,108 @@
+"""The saved policy: each policy's config, spaces and weights, and which agents it plays."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rltrain.accelerate import Accelerator
+from rltrain.config import typed
+from rltrain.errors import UserError, unknown
+from rltrain.lineup import Agent
+from rltrain.persistence import files
+from rltrain.policy_module import PolicyModule
+from rltrain.spaces import Spaces, space_from_state, space_to_state
+
+POLICY_FILE = "policy.pt"
+BEST_FILE = "best.pt"
+FORMAT_VERSION = 1
+"""Of policy files, and of checkpoints, which begin with the same entries."""
+
+
+def policy_state(
+    modules: Mapping[str, PolicyModule], policy_of: Mapping[Agent, str], trained: Sequence[str]
+) -> dict[str, Any]:
+    policies = {
+        name: {
+            "config": typed.to_dict(module.config),
+            "observation_space": space_to_state(module.spaces.observation),
+            "action_space": space_to_state(module.spaces.action),
+            "mask_from_info": module.spaces.mask_from_info,
+            "weights": module.state_dict(),
+        }
+        for name, module in modules.items()
+    }
+    return {"policies": policies, "policy_of": list(policy_of.items()), "trained": list(trained)}
+
+
+class PolicyFile:
+    """Opens a run directory's policy, or a file in it such as `best.pt` or a checkpoint."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path) if Path(path).is_file() else Path(path, POLICY_FILE)
+        if not self.path.is_file():
+            raise UserError(f"There is no {POLICY_FILE} in {path}. Give the folder that training printed at its end.")
+        state = files.load(self.path, version=FORMAT_VERSION)
+        self._policies: dict[str, Any] = state["policies"]
+        self.policy_of: dict[Agent, str] = dict(state["policy_of"])
+        self.trained: list[str] = state["trained"]
+
+    def policy_for(self, agent: Agent) -> str:
+        if agent in self.policy_of or len(self._policies) == 1:
+            return self.policy_of.get(agent) or next(iter(self._policies))
+        raise unknown(f"agent in {self.path}:", str(agent), map(str, self.policy_of))
+
+    def config_values(self, name: str) -> dict[str, Any]:
+        return self._policies[name]["config"]
+
+    def spaces(self, name: str) -> Spaces:
+        saved = self._policies[name]
+        observation, action = space_from_state(saved["observation_space"]), space_from_state(saved["action_space"])
+        return Spaces(observation, action, saved["mask_from_info"])
+
+    def modules(self, accelerator: Accelerator, plugins: Sequence[str] | None = None) -> dict[str, PolicyModule]:
+        modules = {}
+        for name, saved in self._policies.items():
+            # Acting needs no logger or callback, so their plugins need not be installed.
+            values = saved["config"] | {"logger": {}, "callback": {}}
+            if plugins is not None:
+                values["plugins"] = [os.fspath(file) for file in plugins]
+            for file in (file for file in values["plugins"] if file.endswith(".py") and not Path(file).exists()):
+                raise UserError(
+                    f"This policy uses the plugin file {file}, which is not there. The run keeps a copy under sources/. "
+                    "If you trust that code, pass it to load_policy(run, plugins=[...])."
+                )
+            modules[name] = PolicyModule(name, typed.from_dict(values), self.spaces(name), accelerator)
+            modules[name].load_state_dict(saved["weights"])
+        return modules
+
+    def initialize(self, module: PolicyModule, name: str, *, hyperparameters: bool = False) -> None:
+        """Start `module` from the saved weights and statistics. Networks that were not saved stay fresh."""
+        saved, own = self._policies[name], module.state_dict()
+        spaces, connectors = self.spaces(name), [part.plugin.name for part in module.config.connector]
+        if not spaces.fits(module.spaces):
+            raise UserError(f"{self.path} is for {spaces}, but this env has {module.spaces}.")
+        if connectors != list(saved["config"]["connector"]):
+            raise UserError(
+                f"{self.path} needs its connectors. Pass connector=[{','.join(saved['config']['connector'])}]."
+            )
+        wanted = [key for key in own if hyperparameters or not key.startswith("hyperparameters.")]
+        weights = {key: saved["weights"][key] for key in wanted if key in saved["weights"]}
+        unfit = [key for key, value in weights.items() if getattr(value, "shape", 0) != getattr(own[key], "shape", 0)]
+        fresh, loaded = (
+            {key.split(".")[1] for key in wanted if key.startswith("algorithm.") and (key in weights) == found}
+            for found in (False, True)
+        )
+        unused = {key.split(".")[1] for key in saved["weights"] if key.startswith("algorithm.") and key not in own}
+        if unfit or loaded & (fresh | unused) or (fresh and not loaded):
+            config = saved["config"]
+            raise UserError(
+                f"The weights in {self.path} do not fit this run's networks. They were trained with "
+                f"algorithm={config['algorithm']['name']} and the model {config['model']}. Use those."
+            )
+        if fresh:
+            logging.getLogger("rltrain").info(
+                "%s has no %s; starting those afresh.", self.path, ", ".join(sorted(fresh))
+            )
+        module.load_state_dict(weights, strict=False)

@@ -1,0 +1,78 @@
+"""Decides when a run is saved, and puts a saved one back."""
+
+import logging
+import math
+import random
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from rltrain.errors import UserError
+from rltrain.persistence import files
+from rltrain.persistence.checkpoints import Checkpoints
+from rltrain.persistence.policy_file import BEST_FILE, FORMAT_VERSION, POLICY_FILE, policy_state
+from rltrain.protocols import Callback
+from rltrain.roster import Roster
+from rltrain.run import Run
+
+
+class Saver(Callback):
+    def __init__(self, roster: Roster, checkpoints: Checkpoints) -> None:
+        super().__init__()
+        self._roster, self._checkpoints = roster, checkpoints
+        self._best = -math.inf
+        self._saved_at = -math.inf  # the first checkpoint comes before the first step
+
+    def on_start(self, run: Run) -> None:
+        run.after_rows = lambda: self._save_if_due(run)
+        if (run.directory / BEST_FILE).exists():  # it may be newer than the checkpoint
+            self._best = files.load(run.directory / BEST_FILE, version=FORMAT_VERSION)["eval_return_mean"]
+
+    def on_evaluation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
+        if metrics.get("eval_return_mean", -math.inf) > self._best:
+            self._best = metrics["eval_return_mean"]
+            state = self._policy() | {"eval_return_mean": self._best, "env_steps": run.env_steps}
+            files.save(run.directory / BEST_FILE, state, version=FORMAT_VERSION)
+
+    def _save_if_due(self, run: Run) -> None:
+        if time.monotonic() - self._saved_at >= run.config.checkpoint.every_seconds and run.config.checkpoint.enabled:
+            try:
+                self.save(run)
+            except OSError as error:
+                logging.getLogger("rltrain").warning("No checkpoint was written (%s). The last one is whole.", error)
+
+    def save(self, run: Run) -> None:
+        try:
+            run.off_the_clock("checkpoint_seconds", lambda: self._write(run))
+        finally:
+            self._saved_at = time.monotonic()
+
+    def _write(self, run: Run) -> None:
+        for name, module in self._roster.modules.items():
+            if not all(weight.isfinite().all() for weight in module.parameters()):
+                raise UserError(f"The weights of policy '{name}' became NaN or infinite. Lower the learning rate.")
+        policy = self._policy()
+        files.save(run.directory / POLICY_FILE, policy, version=FORMAT_VERSION)
+        if run.config.checkpoint.enabled:
+            state = {
+                "run": run.state_dict(),
+                "loggers": {name: logger.state_dict() for name, logger in run.loggers.items()},
+                "generators": (random.getstate(), np.random.get_state(), torch.get_rng_state()),
+            }
+            self._checkpoints.save(policy | state, iteration=run.iterations)
+
+    def _policy(self) -> dict[str, Any]:
+        return policy_state(self._roster.modules, self._roster.policy_of, self._roster.trained)
+
+    def restore(self, run: Run, state: dict[str, Any]) -> None:
+        """All but the loggers, which are built later, so that they open on the run's true position."""
+        for name, module in self._roster.modules.items():
+            module.load_state_dict(state["policies"][name]["weights"])
+        run.load_state_dict(state["run"])
+        python_state, numpy_state, torch_state = state["generators"]
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
