@@ -1,0 +1,152 @@
+"""The runner behind `runner=subprocess` and `runner=ray`."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import pickle
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rltrain import Episodes, PolicyModule, SamplerSettings, UserError, setting
+from rltrain.config import typed
+from rltrain.lineup import Lineup
+from rltrain.protocols import RunnerSetup, Sample
+from rltrain_plugins.runners.local import LocalConfig, LocalRunner
+from rltrain_plugins.runners.worker import Recipe
+from rltrain_plugins.runners.worker_pickling import dumps, registrations
+from rltrain_plugins.runners.worker_pool import Pool, Transport
+from rltrain_plugins.runners.worker_weights import Weights
+
+
+@dataclass(kw_only=True)
+class WorkersConfig(LocalConfig):
+    workers: int | None = setting(None, "Processes that share the envs; by default 2, or 1 for one env", at_least=1)
+    overlap: bool = setting(False, "Sample the next fragment while this one is learned from, one iteration behind")
+    timeout: float = setting(300.0, "Seconds that a worker may take over a fragment before it is replaced", above=0)
+    max_restarts: int = setting(3, "Replacements of one worker in a row, before the run ends", at_least=0)
+
+
+class WorkerRunner(LocalRunner):
+    """Statistics need no merging: workers only read them, and the learner updates them from the fragments."""
+
+    def __init__(self, config: WorkersConfig, setup: RunnerSetup) -> None:
+        super().__init__(config, setup)
+        self.config, self.workers = config, config.workers or min(2, config.num_envs)
+        if self.workers > config.num_envs:
+            logging.getLogger("rltrain").warning(
+                "Each worker needs an env, so %d envs run, not runner.num_envs=%d.", self.workers, config.num_envs
+            )
+            self.steps_per_action = self.workers
+        self._open = contextlib.ExitStack()
+        self._asked_at: int | None = None
+        """The version of the weights with which the next fragment was asked for, if it has been."""
+        self._fragments: list[Sample] | None = None
+
+    def connect(self) -> Transport:
+        raise NotImplementedError
+
+    def start(self, policies: Mapping[str, PolicyModule], lineup: Lineup) -> None:
+        self._accelerator = next(iter(policies.values())).accelerator
+        recipe = self._recipe(policies, lineup)
+        transport = self._open.enter_context(contextlib.closing(self.connect()))
+        self._weights = Weights(policies, transport.share)
+        pool = Pool(
+            transport, recipe, self._weights, timeout=self.config.timeout, max_restarts=self.config.max_restarts
+        )
+        self._pool = self._open.enter_context(contextlib.closing(pool))
+        pool.start()
+
+    def _recipe(self, policies: Mapping[str, PolicyModule], lineup: Lineup) -> Recipe:
+        try:
+            source = dumps(self._source)
+        except (pickle.PicklingError, TypeError) as error:
+            raise UserError(
+                f"The env {self._source.name} cannot be sent to workers ({error}). Create that object inside the env "
+                "or its factory, or move the env to a file and name it: env.id=my_env.py:MyEnv"
+            ) from None
+        settings = SamplerSettings(
+            num_envs=self.steps_per_action,
+            horizon=self.config.horizon,
+            soft_horizon=self.config.soft_horizon,
+            no_done_at_end=self.config.no_done_at_end,
+            info_metrics=self._setup.config.metrics.info,
+        )
+        shares = np.array_split(np.arange(self.steps_per_action), self.workers)
+        return Recipe(
+            import_path=[os.path.abspath(folder) for folder in sys.path],
+            directory=os.getcwd(),
+            registered=registrations(),
+            source=source,
+            policies={name: dumps((typed.to_dict(module.config), module.spaces)) for name, module in policies.items()},
+            lineup=dumps(lineup),
+            shares=[dataclasses.replace(settings, num_envs=len(envs), first_env=int(envs[0])) for envs in shares],
+            seed=self._setup.config.seed,
+            strict=self._accelerator.strict,
+        )
+
+    def sync(self) -> None:
+        self._weights.update()
+
+    def sample(self) -> Sample:
+        asked_at = self._ask() if self._asked_at is None else self._asked_at
+        fragments = self._collect()
+        self._asked_at = self._fragments = None
+        if self.config.overlap:
+            self._ask()
+        log = self._setup.log
+        log("policy_lag", self._weights.version - asked_at)
+        log("worker_restarts", self._pool.restarts)
+        log("weight_bytes", self._weights.shared_bytes)
+        log("fragment_bytes", self._pool.received_bytes)
+        self._weights.shared_bytes = self._pool.received_bytes = 0
+        return _joined(fragments)
+
+    def _ask(self) -> int:
+        self._pool.begin_sampling(self.config.fragment_length, compile=self._accelerator.compile)
+        self._asked_at = self._weights.version
+        return self._asked_at
+
+    def _collect(self) -> list[Sample]:
+        """Wait for the fragments under way, if any are. After that the workers are free for other requests."""
+        if self._asked_at is not None and self._fragments is None:
+            self._fragments = self._pool.finish()
+        return self._fragments or []
+
+    def call_envs(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
+        self._collect()
+        return self._pool.call_envs(dumps((method, args, kwargs)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """With overlap, a resumed run goes without the fragment that was under way. Its steps were never counted."""
+        self._collect()
+        return self._pool.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pool.load_state_dict(state)
+
+    def close(self) -> None:
+        self._open.close()
+
+
+def _joined(samples: Sequence[Sample]) -> Sample:
+    if len(samples) == 1:
+        return samples[0]
+    episodes = {policy: Episodes.concatenate(parts) for policy, parts in _by_key([s.episodes for s in samples]).items()}
+    finished = {
+        policy: {name: np.concatenate(columns) for name, columns in _by_key(tables).items()}
+        for policy, tables in _by_key([sample.finished for sample in samples]).items()
+    }
+    return Sample(episodes, finished, sum(sample.env_steps for sample in samples))
+
+
+def _by_key(mappings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    values: dict[str, list[Any]] = {}
+    for mapping in mappings:
+        for key, value in mapping.items():
+            values.setdefault(key, []).append(value)
+    return values
