@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - ppo_lstm_position_cartpole
+  - override /model: gru
+  - _self_
