@@ -1,14 +1,14 @@
 # Each option's settings and their defaults are in its dataclass: `rltrain algorithm=ppo --help` prints them.
 defaults:
   - settings
-  - env: gymnasium
   - model: auto
   - runner: local
   - buffer: rollout
   - connector: []
   - callback: []
   - logger: [console, jsonl]
-  - algorithm: ppo
+  - algorithm: ppo  # an option can bring only the groups above its own
+  - env: gymnasium
   - _self_
   - experiment: null
   - override hydra/job_logging: none

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 from rltrain.assembly import assemble
 from rltrain.config import compose, typed
+from rltrain.config.overriding import check_resumable
 from rltrain.config.schema import Config
 from rltrain.driver import drive
 from rltrain.errors import UserError
@@ -28,20 +29,6 @@ from rltrain.saved_run import GIVEN_IN_PYTHON, SavedRun
 from rltrain.seeding import derive_seed, global_generators
 
 EnvFactory = Callable[..., Any]
-_RESUMABLE = (
-    *("stop.", "eval.", "checkpoint.", "metrics.every_steps", "metrics.window", "logger", "callback", "objective"),
-    *(
-        "device",
-        "threads",
-        "compile",
-        "precision",
-        "plugins",
-        "env.id",
-        "env.wrappers",
-        "dataset.path",
-        "runner.address",
-    ),
-)
 
 
 @dataclass(frozen=True)
@@ -110,12 +97,7 @@ def resume(
 ) -> Result:
     """Continue a run in its own directory, from its newest whole checkpoint. The overrides can raise the budget."""
     saved = SavedRun(run_dir, overrides)
-    for key in (compose.parse(override).key_or_group for override in overrides):
-        if not key.startswith(_RESUMABLE):
-            raise UserError(
-                f"{key} cannot change in a resumed run. To go on with other settings, start a new run with "
-                f"init_from={run_dir}."
-            )
+    check_resumable(overrides, run_dir)
     if env is None and getattr(saved.config.env.config, "id", "") == GIVEN_IN_PYTHON:
         raise UserError("This run's env was given in Python. Pass it again, as env=..., or name it with env.id.")
     with _locked(saved.directory):

@@ -43,7 +43,16 @@ def rltrain_register(register: Register) -> None:
     add("model", "gtrxl", "gtrxl", "GTrXL", "GTrXLConfig", needs=[SEQUENCES])
 
     add("env", "gymnasium", "gymnasium_source", "gymnasium_source", "GymnasiumConfig")
-    add("env", "atari", "atari", "AtariSource", "AtariConfig")
+    atari = {"model.hidden": [], "stop.default_steps": 2_000_000, "ppo.lr": 4e-4, "ppo.epochs": 4, "ppo.entropy": 0.01}
+    add(
+        "env",
+        "atari",
+        "atari",
+        "AtariSource",
+        "AtariConfig",
+        usual=atari,
+        brings={"connector": ["frame_stack", "clip_reward"]},
+    )
     add("env", "pettingzoo", "pettingzoo_source", "PettingZooSource", "PettingZooConfig")
 
     add("connector", "normalize_obs", "normalize", "NormalizeObs", "NormalizeConfig")

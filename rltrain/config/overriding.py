@@ -9,6 +9,30 @@ from rltrain.config.schema import Config
 from rltrain.errors import UserError
 from rltrain.registry import LIST_KINDS, SINGLE_KINDS
 
+_RESUMABLE = (
+    *("stop.", "eval.", "checkpoint.", "metrics.every_steps", "metrics.window", "logger", "callback", "objective"),
+    *(
+        "device",
+        "threads",
+        "compile",
+        "precision",
+        "plugins",
+        "env.id",
+        "env.wrappers",
+        "dataset.path",
+        "runner.address",
+    ),
+)
+
+
+def check_resumable(overrides: Sequence[str], run_dir: object) -> None:
+    for key in (compose.parse(override).key_or_group for override in overrides):
+        if not key.startswith(_RESUMABLE):
+            raise UserError(
+                f"{key} cannot change in a resumed run. To go on with other settings, start a new run with "
+                f"init_from={run_dir}."
+            )
+
 
 def with_overrides(saved: Mapping[str, Any], overrides: Sequence[str]) -> Config:
     values = copy.deepcopy(dict(saved))

@@ -65,7 +65,7 @@ class Settings:
     compile: str = setting("auto", "auto compiles runs long enough to gain", choices=("auto", "true", "false"))
     precision: str = setting("fp32", "bf16 runs the hidden layers in bfloat16", choices=("fp32", "bf16"))
     plugins: list[str] = setting([], "Local files with plugins or env registrations")
-    objective: str = setting("eval_return_mean", "The metric that a sweep ranks and searches by")
+    objective: str = setting("eval_return_mean", "The metric that a sweep ranks and searches by; -name minimises it")
     init_from: str | None = setting(None, "A run whose weights and statistics to start from", path=True)
     policies: dict[str, PolicyConfig] = setting({}, "By name: agents, algorithm, overrides, load, frozen")
     share_policies: bool = setting(True, "Without `policies`, agents with equal spaces share one policy")

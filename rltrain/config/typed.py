@@ -38,6 +38,8 @@ def from_dict(values: Mapping[str, Any]) -> Config:
     rest["compile"] = str(rest["compile"]).lower()
     settings = _typed(Settings, rest, "")
     registry = Registry(settings.plugins)
+    if settings.eval.opponent and not registry.find("algorithm", settings.eval.opponent):
+        settings.eval.opponent = to_absolute_path(settings.eval.opponent)
 
     def part(kind: str, node: dict[str, Any], key: str) -> Part:
         if "name" not in node:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rltrain.errors import UserError
-from rltrain.persistence import files
+from rltrain.persistence import states
 from rltrain.persistence.policy_file import FORMAT_VERSION
 
 _SEGMENTS = "__segments__"
@@ -46,7 +46,7 @@ class Checkpoints:
         (self._folder / "segments").mkdir(parents=True, exist_ok=True)
         path = self._folder / f"iteration-{iteration:010d}.pt"
         logs: dict[str, dict[str, Any]] = {}
-        files.save(path, self._store_rows(state, "", logs), version=FORMAT_VERSION)
+        states.save(path, self._store_rows(state, "", logs), version=FORMAT_VERSION)
         self._logs, self._segments_of[path] = logs, _names(logs)
         self._prune(path)
 
@@ -56,10 +56,10 @@ class Checkpoints:
         for path in reversed(self.paths()):
             try:
                 self._logs = {}
-                state = self._open_rows(files.load(path, version=FORMAT_VERSION), "", self._logs)
+                state = self._open_rows(states.load(path, version=FORMAT_VERSION), "", self._logs)
                 for name in _names(self._logs):
                     self._read_segment(name)
-            except files.DamagedFileError as error:
+            except states.DamagedFileError as error:
                 damage = damage or error
                 continue
             if damage:
@@ -86,7 +86,7 @@ class Checkpoints:
             part = slots[start : start + size]
             name = f"{uuid.uuid4().hex}.pt"
             rows = {"slots": part, "data": value.data[part]}
-            files.save(self._folder / "segments" / name, rows, version=FORMAT_VERSION)
+            states.save(self._folder / "segments" / name, rows, version=FORMAT_VERSION)
             segments.append({"name": name, "first": int(stamps[start]), "last": int(value.stamps[part[-1]])})
         logs[key] = {"clock": value.clock, _SEGMENTS: segments}
         return logs[key]
@@ -103,7 +103,7 @@ class Checkpoints:
         return (self._read_segment(segment["name"]) for segment in segments)
 
     def _read_segment(self, name: str) -> dict[str, np.ndarray]:
-        return files.load(self._folder / "segments" / Path(name).name, version=FORMAT_VERSION)
+        return states.load(self._folder / "segments" / Path(name).name, version=FORMAT_VERSION)
 
     def _prune(self, newest: Path) -> None:
         # Checkpoints after the newest are damaged ones that a resume passed over.
@@ -119,8 +119,8 @@ class Checkpoints:
     def _named_in(self, path: Path) -> set[str]:
         logs: dict[str, dict[str, Any]] = {}
         if path not in self._segments_of:
-            with contextlib.suppress(files.DamagedFileError):
-                self._open_rows(files.load(path, version=FORMAT_VERSION), "", logs)
+            with contextlib.suppress(states.DamagedFileError):
+                self._open_rows(states.load(path, version=FORMAT_VERSION), "", logs)
         return _names(logs)
 
 

@@ -10,7 +10,7 @@ from rltrain.accelerate import Accelerator
 from rltrain.config import typed
 from rltrain.errors import UserError, unknown
 from rltrain.lineup import Agent
-from rltrain.persistence import files
+from rltrain.persistence import states
 from rltrain.policy_module import PolicyModule
 from rltrain.spaces import Spaces, space_from_state, space_to_state
 
@@ -43,7 +43,7 @@ class PolicyFile:
         self.path = Path(path) if Path(path).is_file() else Path(path, POLICY_FILE)
         if not self.path.is_file():
             raise UserError(f"There is no {POLICY_FILE} in {path}. Give the folder that training printed at its end.")
-        state = files.load(self.path, version=FORMAT_VERSION)
+        state = states.load(self.path, version=FORMAT_VERSION)
         self._policies: dict[str, Any] = state["policies"]
         self.policy_of: dict[Agent, str] = dict(state["policy_of"])
         self.trained: list[str] = state["trained"]
@@ -81,7 +81,7 @@ class PolicyFile:
         """Start `module` from the saved weights and statistics. Networks that were not saved stay fresh."""
         saved, own = self._policies[name], module.state_dict()
         spaces, connectors = self.spaces(name), [part.plugin.name for part in module.config.connector]
-        if not spaces.fits(module.spaces):
+        if not spaces.fits(module.spaces):  # other action bounds too: the same output would mean another action
             raise UserError(f"{self.path} is for {spaces}, but this env has {module.spaces}.")
         if connectors != list(saved["config"]["connector"]):
             raise UserError(

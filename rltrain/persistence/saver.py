@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rltrain.errors import UserError
-from rltrain.persistence import files
+from rltrain.persistence import states
 from rltrain.persistence.checkpoints import Checkpoints
 from rltrain.persistence.policy_file import BEST_FILE, FORMAT_VERSION, POLICY_FILE, policy_state
 from rltrain.protocols import Callback
@@ -29,13 +29,13 @@ class Saver(Callback):
     def on_start(self, run: Run) -> None:
         run.after_rows = lambda: self._save_if_due(run)
         if (run.directory / BEST_FILE).exists():  # it may be newer than the checkpoint
-            self._best = files.load(run.directory / BEST_FILE, version=FORMAT_VERSION)["eval_return_mean"]
+            self._best = states.load(run.directory / BEST_FILE, version=FORMAT_VERSION)["eval_return_mean"]
 
     def on_evaluation_end(self, run: Run, metrics: Mapping[str, float]) -> None:
         if metrics.get("eval_return_mean", -math.inf) > self._best:
             self._best = metrics["eval_return_mean"]
             state = self._policy() | {"eval_return_mean": self._best, "env_steps": run.env_steps}
-            files.save(run.directory / BEST_FILE, state, version=FORMAT_VERSION)
+            states.save(run.directory / BEST_FILE, state, version=FORMAT_VERSION)
 
     def _save_if_due(self, run: Run) -> None:
         if time.monotonic() - self._saved_at >= run.config.checkpoint.every_seconds and run.config.checkpoint.enabled:
@@ -55,7 +55,7 @@ class Saver(Callback):
             if not all(weight.isfinite().all() for weight in module.parameters()):
                 raise UserError(f"The weights of policy '{name}' became NaN or infinite. Lower the learning rate.")
         policy = self._policy()
-        files.save(run.directory / POLICY_FILE, policy, version=FORMAT_VERSION)
+        states.save(run.directory / POLICY_FILE, policy, version=FORMAT_VERSION)
         if run.config.checkpoint.enabled:
             state = {
                 "run": run.state_dict(),

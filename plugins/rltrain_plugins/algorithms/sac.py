@@ -66,6 +66,14 @@ class Critics(nn.Module):
         return at_actions(self(obs), actions)
 
 
+def critics_loss(batch: Batch, q: Tensor, next_values: Tensor) -> Loss:
+    """The squared TD error of eq. 5, summed over the critics. [critics, B], [B]."""
+    errors, mask = q - td_target(batch, next_values), batch["mask"]
+    td_error = errors.abs().mean(0)
+    metrics = {"q_mean": masked_mean(q.mean(0), mask), "td_error": masked_mean(td_error, mask)}
+    return Loss(masked_mean(batch["weights"] * errors.square().sum(0), mask), metrics, priority=td_error)
+
+
 class SAC(Algorithm):
     def __init__(self, config: SACConfig, setup: AlgorithmSetup) -> None:
         super().__init__()
@@ -125,12 +133,9 @@ class SAC(Algorithm):
         return self.td_loss(batch, self.critics.at(batch["obs"], batch["actions"]))
 
     def td_loss(self, batch: Batch, q: Tensor) -> Loss:
-        """Eq. 5, summed over the critics. `q` is [critics, B]."""
         with torch.no_grad():
-            target = td_target(batch, self.target_values(batch))
-        mask, td_error = batch["mask"], (q - target).abs().mean(0)
-        metrics = {"q_mean": masked_mean(q.mean(0), mask), "td_error": masked_mean(td_error, mask)}
-        return Loss(masked_mean(batch["weights"] * (q - target).square().sum(0), mask), metrics, priority=td_error)
+            next_values = self.target_values(batch)
+        return critics_loss(batch, q, next_values)
 
     def actor_loss(self, batch: Batch) -> Loss:
         """Eq. 7 for the actor plus eq. 18 for the temperature. Neither term moves the other's parameters."""

@@ -1,0 +1,72 @@
+"""Stable-Baselines3, or SBX which has the same API: `sb3_peer.py WORKLOAD THREADS STEPS [sbx]`."""
+
+import importlib
+import json
+import sys
+import time
+
+import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+SMALL, WIDE = {"net_arch": [64, 64]}, {"net_arch": [256, 256]}
+WORKLOADS = {
+    "ppo_small": ("PPO", "CartPole-v1", 8, SMALL, {"n_steps": 128, "batch_size": 256, "n_epochs": 4}),
+    "ppo_wide": (
+        "PPO",
+        "CartPole-v1",
+        256,
+        SMALL,
+        {"n_steps": 64, "batch_size": 4096, "n_epochs": 2, "learning_rate": 1e-3},
+    ),
+    "ppo_mujoco": ("PPO", "HalfCheetah-v5", 8, SMALL, {"n_steps": 256, "batch_size": 64, "n_epochs": 10}),
+    "dqn": (
+        *("DQN", "CartPole-v1", 1, WIDE),
+        {"batch_size": 64, "train_freq": 256, "gradient_steps": 128, "learning_starts": 1000, "learning_rate": 2.3e-3}
+        | {"buffer_size": 100_000, "target_update_interval": 10, "exploration_fraction": 0.4},
+    ),
+    "sac": ("SAC", "Pendulum-v1", 1, WIDE, {"batch_size": 256, "learning_starts": 100, "learning_rate": 1e-3}),
+    # The RL Baselines3 Zoo's settings for CartPole.
+    "first_run": (
+        *("PPO", "CartPole-v1", 8, SMALL),
+        {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
+        | {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left},
+    ),
+}
+
+
+class Clock(BaseCallback):
+    """Notes the time at the start of each rollout, so that a rate covers whole iterations."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.marks: list[tuple[int, float]] = []
+
+    def _on_rollout_start(self) -> None:
+        self.marks.append((self.num_timesteps, time.perf_counter()))
+
+    def _on_step(self) -> bool:
+        return True
+
+
+def main(workload: str, threads: str, steps: str, library: str = "stable_baselines3") -> None:
+    torch.set_num_threads(int(threads))
+    algorithm, env_id, num_envs, policy, settings = WORKLOADS[workload]
+    env = make_vec_env(env_id, num_envs, seed=0)
+    model = getattr(importlib.import_module(library), algorithm)(
+        "MlpPolicy", env, policy_kwargs=policy, seed=0, **settings
+    )
+    clock = Clock()
+    model.learn(int(steps), callback=clock)
+    # The first quarter holds the warm-up and JAX's compiling.
+    (first, start), (last, end) = clock.marks[len(clock.marks) // 4 + 1], clock.marks[-1]
+    returns = [episode["r"] for episode in model.ep_info_buffer][-20:]
+    if workload == "first_run":
+        returns = [evaluate_policy(model, env, 10)[0]]
+    print(json.dumps({"rate": (last - first) / (end - start), "return": float(np.mean(returns)) if returns else None}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
