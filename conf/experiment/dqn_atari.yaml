@@ -1,9 +1,7 @@
 # @package _global_
 defaults:
-  - override /env: atari
   - override /algorithm: dqn
-  - override /connector: [frame_stack, clip_reward]
-model: {hidden: []}
+  - override /env: atari
 runner: {num_envs: 8, fragment_length: 4}
 buffer: {capacity: 100_000, n_step: 3}
 algorithm:

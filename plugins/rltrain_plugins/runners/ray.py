@@ -7,6 +7,8 @@ import os
 import secrets
 import signal
 import socket
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -14,9 +16,12 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+import psutil
+
 from rltrain import UserError, setting
 from rltrain.errors import require
 from rltrain.seeding import global_generators
+from rltrain_plugins.runners import worker_reaper
 from rltrain_plugins.runners.worker import Worker
 from rltrain_plugins.runners.worker_pool import Link, Transport
 from rltrain_plugins.runners.worker_runner import WorkerRunner, WorkersConfig
@@ -42,10 +47,11 @@ class _Cluster:
 
     def __init__(self, address: str | None, workers: int) -> None:
         self._ray = ray = require("ray", extra="ray")
-        self._connected_here = not ray.is_initialized()
-        if self._connected_here:
+        self._open = contextlib.ExitStack()
+        if not ray.is_initialized():
             with _process_left_as_it_was():
-                _join(ray, address) if address else start_local_ray(cpus=workers)
+                _join(ray, address) if address else _start(ray, workers, self._open)
+            self._open.callback(ray.shutdown, wait_for_processes=True)
         elif address and address != (current := ray.get_runtime_context().gcs_address):
             raise UserError(f"This program is already connected to the Ray at {current}. Leave runner.address out.")
         self._actor_class = ray.remote(Worker)
@@ -62,8 +68,7 @@ class _Cluster:
         return self._ray.put(weights)
 
     def close(self) -> None:
-        if self._connected_here:
-            self._ray.shutdown(wait_for_processes=True)
+        self._open.close()
 
 
 class _Actor:
@@ -78,13 +83,13 @@ class _Actor:
         self._ray.kill(self._handle)
 
 
-def start_local_ray(*, cpus: int) -> None:
-    """A Ray that only this machine can reach, and that contacts nobody."""
-    ray = require("ray", extra="ray")
-    # Even with the dashboard and usage statistics off, Ray's API server asks cloud metadata services where it is.
-    # No setting stops that, and nothing here needs the server.
-    with _on_loopback(ray), mock.patch.object(ray._private.node.Node, "start_api_server"):
+def _start(ray: Any, cpus: int, stack: contextlib.ExitStack) -> None:
+    others = psutil.Process().children()
+    with on_loopback(ray):
         ray.init("local", num_cpus=cpus, num_gpus=0, include_dashboard=False, logging_level=logging.ERROR)
+    pids = [str(child.pid) for child in psutil.Process().children() if child not in others]
+    command = [sys.executable, "-P", worker_reaper.__file__, *pids]
+    stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
 
 
 def _join(ray: Any, address: str) -> None:
@@ -96,22 +101,27 @@ def _join(ray: Any, address: str) -> None:
         with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as probe:
             local = ipaddress.ip_address(probe.getpeername()[0]).is_loopback
         with (
-            _on_loopback(ray) if local else contextlib.nullcontext(),
+            on_loopback(ray) if local else contextlib.nullcontext(),
             mock.patch.dict(os.environ, RAY_gcs_server_port_wait_time_s="2"),
         ):
             ray.init(address, logging_level=logging.ERROR)
     except OSError as error:
         raise UserError(f"No Ray cluster answers at runner.address={address} ({error}). {_HINT}") from None
+    except ray.exceptions.AuthenticationError as error:
+        raise UserError(f"The Ray cluster at runner.address={address} wants its token. {error}") from None
 
 
 @contextlib.contextmanager
-def _on_loopback(ray: Any) -> Iterator[None]:
-    """Unless clusters are off, Ray swaps 127.0.0.1 for the address from which it can reach a public DNS server."""
+def on_loopback(ray: Any) -> Iterator[None]:
+    """A Ray that starts in this block listens on 127.0.0.1 alone, and contacts nobody."""
+    # Unless clusters are off, Ray swaps 127.0.0.1 for the address from which it would reach a public DNS server.
     settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    # Ray's processes read the variable when they start. This one has read it already.
     with (
         mock.patch.dict(os.environ, settings),
-        mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),  # this process has read it already
+        # Even with the dashboard and usage statistics off, the API server asks cloud metadata services where it is.
+        # No setting stops that, and nothing here needs the server.
+        mock.patch.object(ray._private.node.Node, "start_api_server"),
     ):
         yield
 

@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
-from rltrain import UserError
 from rltrain_plugins.runners.worker import Worker
 from rltrain_plugins.runners.worker_pool import Link, Transport
 from rltrain_plugins.runners.worker_runner import WorkerRunner, WorkersConfig
@@ -26,8 +25,6 @@ class SubprocessConfig(WorkersConfig):
 
 class SubprocessRunner(WorkerRunner):
     def connect(self) -> Transport:
-        if os.name != "posix":
-            raise UserError("runner=subprocess needs Linux or macOS. Use runner=ray.")
         return _Processes()
 
 

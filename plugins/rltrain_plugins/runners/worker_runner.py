@@ -36,6 +36,8 @@ class WorkerRunner(LocalRunner):
 
     def __init__(self, config: WorkersConfig, setup: RunnerSetup) -> None:
         super().__init__(config, setup)
+        if os.name != "posix":
+            raise UserError("Workers need Linux or macOS. Use runner=local, or run under WSL.")
         self.config, self.workers = config, config.workers or min(2, config.num_envs)
         if self.workers > config.num_envs:
             logging.getLogger("rltrain").warning(
