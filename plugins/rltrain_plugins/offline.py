@@ -34,9 +34,9 @@ def rltrain_register(register: Register) -> None:
             actions=actions,
         )
 
-    algorithm("cql", "cql", 10_000, ["bounded Box", "Discrete"])
-    algorithm("iql", "IQL", 10_000, ["bounded Box", "Discrete"])
-    algorithm("bc", "BC", 10_000)
+    algorithm("cql", "cql", 6_000, ["bounded Box", "Discrete"])
+    algorithm("iql", "IQL", 8_000, ["bounded Box", "Discrete"])
+    algorithm("bc", "BC", 5_000)
 
     runner = f"{__package__}.runners.offline"
     register("runner", "offline", f"{runner}:OfflineRunner", f"{runner}:OfflineConfig", usual={"env.id": None})

@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
     from rltrain.saved_run import SavedRun
 
     run = SavedRun(options.run, options.overrides)
-    folder = options.output or _next_free(options.run / "datasets", options.actions)
+    folder = options.output or _next_free(run.directory / "datasets", options.actions)
     folder, summary = record(run, options.episodes, options.actions, folder=folder, dataset_id=options.id)
     print(f"Recorded {summary}\nSaved in {folder}")
 

@@ -1,6 +1,7 @@
 """The `dataset` settings."""
 
 import glob
+import operator
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from hydra.utils import to_absolute_path
 
 from rltrain.config.fields import setting
+from rltrain.errors import UserError
 
 
 @dataclass(kw_only=True)
@@ -18,12 +20,15 @@ class DatasetConfig:
     columns: dict[str, Any] = setting({}, "Column names where they are unusual, as in dataset.columns.obs=[x,speed]")
     time_limit: int | None = setting(None, "Finds time limits that the data leaves open; else the env's", at_least=1)
     actions: str = setting("auto", "Their kind, where no env says", choices=("auto", "discrete", "continuous"))
+    action_bounds: list[float] | None = setting(None, "[low,high] where no env says; by default the data's extremes")
     check_bounds: bool = setting(True, "If false, actions outside the space are clipped and such observations kept")
     decimal: str | None = setting(None, "The decimal mark of a CSV file", choices=("point", "comma"))
     encoding: str = setting("utf-8-sig", "Of text files")
 
     def __post_init__(self) -> None:
         self.path = self.path and _anchored(self.path)
+        if self.action_bounds is not None and not (len(self.action_bounds) == 2 and operator.lt(*self.action_bounds)):
+            raise UserError(f"dataset.action_bounds={self.action_bounds} must be [low,high], as in [-2,2].")
 
 
 def minari_root() -> Path:

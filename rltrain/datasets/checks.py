@@ -113,4 +113,4 @@ class _Checker:
             bad = (values < low - _ROUNDING * np.abs(low)) | (values > high + _ROUNDING * np.abs(high))
             remedy = "clip such actions" if role == "actions" else "accept such observations"
             self._refuse(bad, values, subject, f"{outside} Check env.id, or {remedy} with dataset.check_bounds=false.")
-        return values.clip(space.low, space.high) if role == "actions" else values
+        return values

@@ -3,22 +3,24 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 import psutil
 import torch
+from gymnasium.spaces import Box, Space
 
 from rltrain.connectors import Connector
 from rltrain.datasets.dataset import Dataset
 from rltrain.datasets.summary import Summary
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError
+from rltrain.lineup import Lineup
 from rltrain.policy_module import PolicyModule
-from rltrain.protocols import Agent, Runner, RunnerSetup, Sample
-from rltrain.spaces import Spaces, zeros
+from rltrain.protocols import Runner, RunnerSetup, Sample
+from rltrain.spaces import Spaces, space_tree, zeros
 from rltrain.trees import Tree, tree_map
 
 log = logging.getLogger("rltrain")
@@ -47,9 +49,12 @@ class Feed:
             self._kept.append(piece)
             if self.summary.bytes > _KEPT_BYTES:
                 self._kept.clear()
-        self.spaces: Spaces = self._dataset.spaces or self.summary.spaces(config.dataset.actions)
+        self.spaces: Spaces = self._dataset.spaces or self.summary.spaces(config.dataset)
         if self._dataset.spaces is None:
-            log.info("Action space, from the data: %s. env.id or dataset.actions changes it.", self.spaces.action)
+            log.info(
+                "Action space: %s. To set it, pass env.id, dataset.actions or dataset.action_bounds.",
+                self.spaces.action,
+            )
         self._given = 0
         self._stream: Iterator[Episodes] | None = None
         self._withheld = np.zeros(len(self.summary.lengths), bool)
@@ -63,9 +68,12 @@ class Feed:
             buffer.storage = "disk"
             log.info("The data takes %.1f GB, so it goes to buffer.storage=disk.", self.summary.bytes / 1e9)
 
-    def start(self, policies: Mapping[str, PolicyModule], withheld: np.ndarray | None = None) -> Episodes:
+    def start(
+        self, policies: Mapping[str, PolicyModule], *, online: bool, withheld: np.ndarray | None = None
+    ) -> Episodes:
         """Return the episodes that the mask `withheld` keeps from the learner."""
         (self._module,) = policies.values()
+        self._columns = self._module.batch_spec(stored_states=online).columns or {}
         if any(name.startswith("infos") for name in self._module.columns):
             raise UserError("A connector reads the env's infos, which datasets do not give. Leave that connector out.")
         for connector in self._module.pipeline.connectors:
@@ -95,6 +103,7 @@ class Feed:
     def _for_policy(self, piece: Episodes) -> Episodes:
         module, rows = self._module, piece.offsets.item(-1)
         actions = _like(zeros(self.spaces.action, 0), piece.columns["actions"])
+        actions = tree_map(_clipped, space_tree(self.spaces.action), actions)
         actions = tree_map(lambda leaf: torch.as_tensor(leaf, device=module.accelerator.device), actions)
         actions = tree_map(lambda leaf: leaf.numpy(force=True), module.pipeline.action_map.from_env(actions))
         logged = piece.columns | {"actions": actions}
@@ -102,7 +111,7 @@ class Feed:
             name: _like(blank, logged[name])
             if name in logged
             else tree_map(lambda leaf: np.zeros((rows, *leaf.shape[1:]), leaf.dtype), blank)
-            for name, blank in module.columns.items()
+            for name, blank in self._columns.items()
         }
         return replace(piece, columns=columns, policy=module.name)
 
@@ -116,6 +125,10 @@ class Feed:
                 f"{self.summary}. Restore the data, or start a new run with init_from."
             )
         self._given = state["given"]
+
+
+def _clipped(space: Space, actions: np.ndarray) -> np.ndarray:
+    return actions.clip(space.low, space.high) if isinstance(space, Box) else actions
 
 
 def _like(blank: Tree, values: Tree) -> Tree:
@@ -136,9 +149,9 @@ class _DatasetFirst:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._runner, name)
 
-    def start(self, policies: Mapping[str, PolicyModule], groups: Mapping[str, Sequence[Agent]]) -> None:
-        self._feed.start(policies)
-        self._runner.start(policies, groups)
+    def start(self, policies: Mapping[str, PolicyModule], lineup: Lineup) -> None:
+        self._feed.start(policies, online=True)
+        self._runner.start(policies, lineup)
 
     def sample(self) -> Sample:
         return self._feed.sample() or self._runner.sample()

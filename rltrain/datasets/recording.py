@@ -7,7 +7,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -24,31 +24,28 @@ from rltrain.networks import Observations
 from rltrain.policy_module import PolicyModule
 from rltrain.protocols import EnvSource
 from rltrain.sampling.sampler import Sampler, SamplerSettings
+from rltrain.saved_run import SavedRun
 from rltrain.seeding import derive_seed, global_generators
 from rltrain.spaces import space_tree
 from rltrain.trees import Tree, tree_map
-
-if TYPE_CHECKING:
-    from rltrain.saved_run import SavedRun
 
 _ID = re.compile(r"([-\w]{2,}/)*[-\w]+-v[0-9]+")
 _ENDLESS = 100_000
 
 
-def record(run: "SavedRun", count: int, actions: str, *, folder: Path, dataset_id: str | None) -> tuple[Path, Summary]:
+def record(run: SavedRun, count: int, actions: str, *, folder: Path, dataset_id: str | None) -> tuple[Path, Summary]:
     """`actions` is greedy, exploring or random. An id takes the place of the folder."""
     if dataset_id is not None:
         if not _ID.fullmatch(dataset_id):
             raise UserError(f"'{dataset_id}' is no Minari id. Write it as name-v0 or namespace/name-v0.")
         folder = minari_root() / dataset_id
+    folder = folder.resolve()  # Minari fails on a relative path
     if folder.exists():
         raise UserError(f"{folder} exists already. Choose another --output or --id, or remove it.")
     source = run.env_source()
-    if source is None:
-        raise UserError("This run has no env to play in. Add one, as in: rltrain record RUN env.id=Pendulum-v1")
     if set(source.agents()) != {None}:
         raise UserError("A Minari dataset holds the steps of one agent, and this env has several.")
-    (module,) = run.modules.values()
+    module = run.modules[run.lineup.seatings[0][None]]
     if actions == "random":
         module.algorithm = _RandomActions(module.setup.action_space)
     metadata = {
@@ -68,7 +65,7 @@ def record(run: "SavedRun", count: int, actions: str, *, folder: Path, dataset_i
         episodes = _play(run, source, module, count, seed, explore=actions != "greedy")
         summary = _write(partial, episodes, source, _env_spec(run, source), metadata)
         partial.rename(folder)
-    return folder.resolve(), summary
+    return folder, summary
 
 
 class _RandomActions(Algorithm):
@@ -93,13 +90,13 @@ class _RandomActions(Algorithm):
 
 
 def _play(
-    run: "SavedRun", source: EnvSource, module: PolicyModule, count: int, seed: int, *, explore: bool
+    run: SavedRun, source: EnvSource, module: PolicyModule, count: int, seed: int, *, explore: bool
 ) -> Iterator[Episodes]:
     """Whole episodes, one at a time, with the actions that the env received."""
     evaluation = run.config.eval
     horizon = evaluation.horizon or getattr(run.config.runner.config, "horizon", None)
     settings = SamplerSettings(num_envs=min(evaluation.num_envs, count), explore=explore, horizon=horizon)
-    sampler = Sampler(source, run.modules, run.groups, settings, module.accelerator)
+    sampler = Sampler(source, run.modules, run.lineup, settings, module.accelerator)
     chunks: dict[int, list[Any]] = defaultdict(list)
     try:
         sampler.reset(seed)
@@ -126,7 +123,7 @@ def _play(
         sampler.envs.close()
 
 
-def _env_spec(run: "SavedRun", source: EnvSource) -> Any:
+def _env_spec(run: SavedRun, source: EnvSource) -> Any:
     """What lets Minari rebuild the env, where its id alone says all."""
     settings = run.config.env.config
     plain = run.config.env.plugin.name == "gymnasium" and not (settings.kwargs or settings.wrappers)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space, Tuple
 
+from rltrain.config.dataset import DatasetConfig
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError
 from rltrain.spaces import Spaces
@@ -58,9 +59,8 @@ class Summary:
             f"({self.terminations:,} terminated, {count - self.terminations:,} truncated)"
         )
 
-    def spaces(self, actions: str) -> Spaces:
-        """`actions` is the setting `dataset.actions`."""
-        action_space = _space_of(self._actions, lambda extent: _action_space(extent, actions))
+    def spaces(self, config: DatasetConfig) -> Spaces:
+        action_space = _space_of(self._actions, lambda extent: _action_space(extent, config))
         return Spaces(_space_of(self._obs, _observation_space), action_space)
 
 
@@ -75,8 +75,16 @@ def _observation_space(column: np.ndarray) -> Space:
     return Box(0, 255, shape, np.uint8) if column.dtype == np.uint8 else Box(-np.inf, np.inf, shape)
 
 
-def _action_space(extent: _Extent, kind: str) -> Space:
-    low, high = np.atleast_1d(extent.low, extent.high)
+def _action_space(extent: _Extent, config: DatasetConfig) -> Space:
+    kind, (low, high) = config.actions, np.atleast_1d(extent.low, extent.high)
+    if config.action_bounds:
+        least, most = np.array(config.action_bounds, np.float32)
+        if config.check_bounds and (np.float32(low.min()) < least or np.float32(high.max()) > most):
+            raise UserError(
+                f"The actions run from {low.min()} to {high.max()}, beyond dataset.action_bounds. "
+                "Widen those, or clip the actions with dataset.check_bounds=false."
+            )
+        return Box(least, most, low.shape)
     # Some libraries store choices as floats. But floats of -1 and 1, say, are more likely a control at its limits.
     like_choices = extent.whole and (low.dtype.kind != "f" or (low.size == 1 and low.min() >= 0))
     if kind == "continuous" or (kind == "auto" and not like_choices):

@@ -20,9 +20,10 @@ class CQLConfig(SACConfig):
     """Discrete actions have one Q-network, which `critic_lr` trains, and no actor, temperature or warm-up."""
 
     learning_starts: int = setting(0, "Steps to sample before the first update", at_least=0)
+    actor_lr: float = setting(3e-4, "Adam's learning rate for the actor", at_least=0)
     min_q_weight: float = setting(5.0, "The weight of the penalty; higher keeps closer to the data", at_least=0)
     temperature: float = setting(1.0, "Of the penalty's soft maximum", above=0)
-    num_actions: int = setting(10, "Actions drawn from each of the box, pi(s) and pi(s')", at_least=1)
+    num_actions: int = setting(4, "Actions drawn from each of the box, pi(s) and pi(s')", at_least=1)
     bc_iters: int = setting(0, "Before this update, the actor clones the data", at_least=0)
     lagrangian: bool = setting(False, "Tune the penalty's weight, so that the penalty nears lagrangian_thresh")
     lagrangian_thresh: float = setting(5.0, "The penalty to aim at")

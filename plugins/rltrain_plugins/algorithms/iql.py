@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from rltrain import Adam, Batch, Loss, Phase, Target, masked_mean, setting
 from rltrain_plugins.algorithms.bc import BC, BCConfig
-from rltrain_plugins.algorithms.sac import SAC, Critics
+from rltrain_plugins.algorithms.sac import Critics, critics_loss
 
 
 @dataclass(kw_only=True)
 class IQLConfig(BCConfig):
     critic_lr: float = setting(1e-3, "For the critics and the value network", at_least=0)
     expectile: float = setting(0.7, "0.5 values the logged policy; nearer 1, its best actions", above=0, below=1)
-    beta: float = setting(3.0, "Actions are cloned with weight exp(beta * advantage); 0 is plain cloning", at_least=0)
+    beta: float = setting(0.5, "Actions are cloned with weight exp(beta * advantage); 0 is plain cloning", at_least=0)
     max_weight: float = setting(100.0, "The cap on that weight", above=0)
     tau: float = setting(0.005, "How far the target critics move at each update", above=0, at_most=1)
     twin_q: bool = setting(True, "Two critics, of which the lower counts")
@@ -62,7 +62,6 @@ class IQL(BC):
 
     def critic_loss(self, batch: Batch) -> Loss:
         """Eq. 6, summed over the critics."""
-        return SAC.td_loss(self, batch, self.critics.at(batch["obs"], batch["actions"]))  # type: ignore[arg-type]
-
-    def target_values(self, batch: Batch) -> Tensor:
-        return self.value(batch["next_obs"]).squeeze(-1)
+        with torch.no_grad():
+            next_values = self.value(batch["next_obs"]).squeeze(-1)
+        return critics_loss(batch, self.critics.at(batch["obs"], batch["actions"]), next_values)

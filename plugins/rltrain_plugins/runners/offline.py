@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,8 @@ import torch
 from rltrain import Batch, Episodes, PolicyModule, UserError, masked_mean, setting
 from rltrain.budget import Budget
 from rltrain.datasets import Feed
-from rltrain.protocols import Agent, RunnerSetup, Sample
+from rltrain.lineup import Agent, Lineup
+from rltrain.protocols import RunnerSetup, Sample
 from rltrain.spaces import Spaces
 from rltrain.trees import leaves, tree_map
 from rltrain_plugins.buffers import UniformBuffer
@@ -41,8 +42,6 @@ class OfflineRunner:
     horizon = None
 
     def __init__(self, config: OfflineConfig, setup: RunnerSetup) -> None:
-        if setup.config.buffer.plugin.name == "mixin":
-            raise UserError("buffer=mixin needs fresh steps, and runner=offline has none. Use buffer=uniform.")
         self._config, self._budget = config, Budget.of(setup.config.stop, online=False)
         stop, evaluation = setup.config.stop, setup.config.eval
         if stop.episode_return is not None and not (setup.env and evaluation.episodes and evaluation.every_steps):
@@ -65,8 +64,8 @@ class OfflineRunner:
     def agents(self) -> Mapping[Agent, Spaces]:
         return {None: self._feed.spaces}
 
-    def start(self, policies: Mapping[str, PolicyModule], groups: Mapping[str, Sequence[Agent]]) -> None:
-        self._held_out = self._feed.start(policies, self._withheld)
+    def start(self, policies: Mapping[str, PolicyModule], lineup: Lineup) -> None:
+        self._held_out = self._feed.start(policies, online=False, withheld=self._withheld)
         (self._module,) = policies.values()
 
     def sample(self) -> Sample:
@@ -90,7 +89,8 @@ class OfflineRunner:
         copy.deepcopy(module.pipeline).process(episodes)  # a copy, since shaping rewards may update statistics
         module.algorithm.process(episodes)
         n_step = getattr(module.config.buffer.config, "n_step", 1)
-        buffer = UniformBuffer(capacity=episodes.steps, n_step=n_step, replacement=False, **vars(module.batch_spec()))
+        spec = module.batch_spec(stored_states=False)
+        buffer = UniformBuffer(capacity=episodes.steps, n_step=n_step, replacement=False, **vars(spec))
         buffer.add(episodes)
         means: dict[str, float] = defaultdict(float)
         for batch in buffer:

@@ -1,0 +1,6 @@
+# @package _global_
+# Pass dataset.path: logged steps of Pendulum-v1.
+defaults:
+  - override /algorithm: cql
+env: {id: Pendulum-v1}
+eval: {every_steps: 1_000}
