@@ -93,8 +93,14 @@ class AlgorithmSetup:
 
     def fuse(self, *phases: Phase) -> FusedStep:
         """One compiled update. Its losses get flat rows, with `obs` and `next_obs` as `Observations` and a `mask`."""
-        batches = self._module.batches
-        step = FusedStep(phases, self._module.accelerator, prepare=batches.prepare, finish_priority=batches.priority)
+        module, batches = self._module, self._module.batches
+        step = FusedStep(
+            phases,
+            module.accelerator,
+            prepare=batches.prepare,
+            finish_priority=batches.priority,
+            training=module.learning,
+        )
         self.steps.append(step)
         return step
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from rltrain.persistence.checkpoints import Checkpoints
 from rltrain.persistence.policy_file import PolicyFile
 from rltrain.persistence.saver import Saver
 from rltrain.protocols import Callback, Runner, RunnerSetup
+from rltrain.registry import Registry
 from rltrain.roster import Roster, build_roster
 from rltrain.run import Run
 from rltrain.self_play import SelfPlay
@@ -37,6 +39,8 @@ def assemble(
     resuming: bool,
 ) -> tuple[Run, Runner, Saver]:
     """Whatever needs closing goes on `stack`. Nothing is written, so a refusal leaves no trace."""
+    for package, error in Registry(config.plugins).broken.items():
+        logging.getLogger("rltrain").warning("Going on without %s, which failed to import (%s).", package, error)
     check_needs(config)
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     source, logged = config.env.build(env), Means()

@@ -12,7 +12,8 @@ from rltrain.errors import UserError
 from rltrain.policy_module import PolicyModule
 
 _COMPILE_SECONDS = 20.0  # a cold compile, about
-_LARGE_UPDATE = 4e6  # rows times weights, above which more threads or a GPU pay
+# The size of an update, as rows times weights, above which a GPU pays, and above which more CPU threads do.
+_GPU_WORK, _THREADS_WORK = 4e6, 2e7
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,14 @@ def _work(module: PolicyModule) -> int:
 
 
 def choose_threads(modules: Iterable[PolicyModule]) -> int:
-    large = max(map(_work, modules)) >= _LARGE_UPDATE
+    large = max(map(_work, modules)) >= _THREADS_WORK
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, 8) if large else 1
 
 
 def choose_device(requested: str, modules: Iterable[PolicyModule]) -> str:
     if requested == "auto":
-        return "cuda" if max(map(_work, modules)) >= _LARGE_UPDATE and torch.cuda.is_available() else "cpu"
+        return "cuda" if max(map(_work, modules)) >= _GPU_WORK and torch.cuda.is_available() else "cpu"
     available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     if requested not in available and not (requested == "cuda" and len(available) > 1):
         raise UserError(f"device={requested} is not available here. Choices: auto, {', '.join(available)}.")

@@ -1,5 +1,6 @@
 """Connectors shape what a policy sees and learns from. One pipeline serves acting, learning, evaluation and export."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +57,7 @@ class Connector(nn.Module):
         """Replace entries of a training batch, as tensor code."""
 
     def to_env(self, actions: Tree) -> Tree:
-        """Map the policy's actions on their way to the env, before scaling and clipping. The last connector is first."""
+        """Map the policy's actions on their way to the env, before scaling and clipping. Last connector first."""
         return actions
 
 
@@ -163,7 +164,7 @@ class _Plan:
             if at != _NOW:
                 # Positions before the episode's start are zeros to the next connector, as they are in the raw data.
                 obs = zero_unless(windows[PRESENT].at(at), obs)
-                obs = tree_map(lambda leaf, count=len(at): leaf.unflatten(0, (-1, count)), obs)
+                obs = tree_map(functools.partial(torch.unflatten, dim=0, sizes=(-1, len(at))), obs)
             windows["obs"] = _Window(obs, at)
         return obs, mask
 

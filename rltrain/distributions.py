@@ -121,10 +121,10 @@ class _Joint:
         return tree_map(lambda part: part.mode(), self.parts)
 
     def log_prob(self, actions: Tree) -> Tensor:
-        return sum(leaves(tree_map(lambda part, action: part.log_prob(action), self.parts, actions)))
+        return torch.stack(leaves(tree_map(lambda part, action: part.log_prob(action), self.parts, actions))).sum(0)
 
     def entropy(self) -> Tensor:
-        return sum(part.entropy() for part in leaves(self.parts))
+        return torch.stack([part.entropy() for part in leaves(self.parts)]).sum(0)
 
 
 def mask_width(space: Space) -> int:

@@ -1,6 +1,8 @@
 """One policy's connectors and algorithm: all that acting needs, and all that is saved as its weights."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -37,6 +39,8 @@ class PolicyModule(nn.Module):
             self.hyperparameters = Hyperparameters()
             self.setup = AlgorithmSetup(self, derive_seed(config.seed, name, "algorithm"))
             self.algorithm: Algorithm = config.algorithm.build(self.setup)
+        self._trainable = [layer for layer in self.algorithm.train().modules() if layer.training]
+        self.eval()
         memories = {encoder.name: encoder.memory for encoder in self.setup.encoders if encoder.memory is not None}
         self.state_views = {f"state.{n}": View(f"state.{n}", f"{-m.depth}:-1") for n, m in memories.items()}
         self._state_widths = {name: (memory.depth, memory.state_width) for name, memory in memories.items()}
@@ -59,6 +63,17 @@ class PolicyModule(nn.Module):
                     encoder(obs)
             outputs |= {f"state.{name}": state for name, state in obs.sequences.states.items()}
         return outputs
+
+    @contextlib.contextmanager
+    def learning(self) -> Iterator[None]:
+        """Training mode, for dropout and batch norm. It holds only inside a loss, and never for target networks."""
+        for layer in self._trainable:
+            vars(layer)["training"] = True  # `train()` would take a tenth of an eager update
+        try:
+            yield
+        finally:
+            for layer in self._trainable:
+                vars(layer)["training"] = False
 
     def measure(self, batch: Batch) -> dict[str, float]:
         """The algorithm's losses and metrics on a buffer's batch. Weights and random streams stay as they were."""

@@ -96,7 +96,7 @@ class Registry:
         """The error of each installed package that failed to import. Runs that do not use it go on."""
         self._plugins: dict[tuple[str, str], Plugin] = {}
         Register(self, "rltrain").config_dir(CONF)
-        for entry in entry_points(group="rltrain"):
+        for entry in sorted(entry_points(group="rltrain"), key=lambda entry: (entry.name != "rltrain", entry.name)):
             package = entry.dist.name if entry.dist else entry.module
             try:
                 module = entry.load()

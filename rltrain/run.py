@@ -1,5 +1,6 @@
 """A run in progress: its counters, and what falls due after an iteration. Callbacks and loggers are handed it."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from rltrain.evaluation import Evaluator
 from rltrain.learner import Learner
 from rltrain.metrics import EpisodeWindow, Means
 from rltrain.protocols import Callback, EpisodeResult, Logger, Runner, Sample
+from rltrain.sampling.episode_stats import info_metrics
 
 _COUNTERS = ("env_steps", "updates", "iterations", "seconds", "metrics", "_last_row", "_last_evaluation")
 
@@ -122,6 +124,9 @@ class Run:
         """The last row, with the final evaluation."""
         if self._last_evaluation < self.steps or self._last_row < self.steps:
             self._write_row(evaluate=self._last_evaluation < self.steps)
+        for key in info_metrics(self.config.metrics.info) if self._windows[""].total else ():
+            if f"episode_{key}_mean" not in self.metrics:
+                logging.getLogger("rltrain").warning("No episode had the info key '%s' of metrics.info.", key)
 
     def off_the_clock(self, timer: str, work: Callable[[], Any]) -> Any:
         self._tick()

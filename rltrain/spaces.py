@@ -88,10 +88,11 @@ def action_kind(space: Space) -> str:
 
 
 def is_image(space: Space) -> bool:
-    """Whether a space is a grid: bytes with two axes, or anything with channels and two axes, of 5 cells or more."""
-    if not isinstance(space, Box) or len(space.shape) < (2 if space.dtype == np.uint8 else 3):
+    """Whether a space is a grid of 5x5 or more. A float matrix under 32x32 is more likely a stack of vectors."""
+    if not isinstance(space, Box) or len(space.shape) < 2:
         return False
-    return min(space.shape[-3:-1] if has_channels_last(space) else space.shape[-2:]) >= 5
+    smallest = 32 if len(space.shape) == 2 and space.dtype != np.uint8 else 5
+    return min(space.shape[-3:-1] if has_channels_last(space) else space.shape[-2:]) >= smallest
 
 
 def has_image(space: Space) -> bool:
@@ -165,7 +166,7 @@ def _loses(value: np.ndarray, dtype: np.dtype) -> bool:
 
 
 class Flatten(nn.Module):
-    """A batch of a space's values as float32 vectors: discrete choices one-hot, and bytes (0 to 255) scaled to [0, 1]."""
+    """A batch of a space's values as float32 vectors: choices one-hot, and bytes (0 to 255) scaled to [0, 1]."""
 
     def __init__(self, space: Space) -> None:
         super().__init__()

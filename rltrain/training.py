@@ -131,13 +131,13 @@ def _execute(
             saver.restore(run, state)
         values = typed.to_dict(run.config)
         run.provenance = provenance.record(directory, values, *origin) if origin else provenance.read(directory)
-        files.write_text(directory / CONFIG_FILE, OmegaConf.to_yaml(values))
-        (directory / RESULT_FILE).unlink(missing_ok=True)
         for part in config.logger:
             logger = run.loggers[part.plugin.name] = part.build(run)
             stack.callback(logger.close)
             if state and part.plugin.name in state["loggers"]:
                 logger.load_state_dict(state["loggers"][part.plugin.name])
+        files.write_text(directory / CONFIG_FILE, OmegaConf.to_yaml(values))  # from here on, the folder is a run
+        (directory / RESULT_FILE).unlink(missing_ok=True)
         with deferred_signals(run):
             run.start()
             runner.sync()

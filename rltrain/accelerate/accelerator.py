@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rltrain.accelerate import cpu_library, cuda_graph
-from rltrain.accelerate.recording import Untraceable, record
+from rltrain.accelerate.recording import CompileError, Untraceable, record
 from rltrain.errors import UserError
 from rltrain.trees import Tree, leaves, tree_map
 
@@ -72,7 +72,7 @@ class Compiled:
         if accelerator.compile or accelerator.cuda_graphs:
             try:
                 return self._compile(arguments)
-            except (Untraceable, cpu_library.CompileError) as error:
+            except (Untraceable, CompileError) as error:
                 accelerator.fall_back(error)
         if accelerator.device.type == "cpu":
             return lambda arguments, _: self._function(*arguments)
@@ -84,7 +84,11 @@ class Compiled:
         if self._accelerator.device.type == "cpu":
             run = cpu_library.load(program, leaves(arguments))
         else:
-            run = cuda_graph.capture(program, leaves(arguments), compile=self._accelerator.compile)
+            try:
+                run = cuda_graph.capture(program, leaves(arguments), compile=self._accelerator.compile)
+            except CompileError as error:
+                self._accelerator.fall_back(error)
+                run = cuda_graph.capture(program, leaves(arguments), compile=False)
         return lambda _, inputs: tree_map(run(inputs).__getitem__, program.result)
 
     def _on_device(self, arguments: Tree) -> Tree:

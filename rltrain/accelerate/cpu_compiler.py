@@ -1,5 +1,6 @@
 """The compiling process: reads a recorded program from stdin, and writes a shared library to the path given."""
 
+import functools
 import json
 import shutil
 import sys
@@ -10,6 +11,7 @@ import torch
 import torch._inductor.compile_fx
 from torch import Tensor
 from torch._inductor import ir, lowering, mkldnn_ir
+from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rltrain.accelerate import recording
@@ -18,38 +20,74 @@ OPTIONS = {
     "cpp.vec_isa_ok": True,  # trust the processor's flags, rather than compile a probe for each instruction set
     "cpp.use_decompose_tanh": True,
     "cpp.enable_floating_point_contract_flag": "fast",
-    "cpp.min_chunk_size": 16384,  # waking a thread costs more than a smaller loop does
+    "cpp.min_chunk_size": 8192,  # waking a thread costs more than a smaller loop does
+    "pattern_matcher": False,  # it would undo the choices of `matmul`
 }
-ONEDNN_MIN_WORK = 2**19
 
 
-def matmul(left: Tensor, right: Tensor) -> Any:
-    """Large products go to oneDNN, which is twice as fast as MKL on AMD processors but costs more to call."""
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
+    """Thin products become loops, which join the operations around them. Large ones go to oneDNN."""
     (rows, inner), columns = left.shape, right.shape[1]
-    large = rows * inner * columns >= ONEDNN_MIN_WORK and min(rows, inner, columns) > 8
-    if large and left.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], "")
-    return NotImplemented
+    if left.dtype != torch.float32:
+        return NotImplemented
+    if 0 < inner <= 4:
+        right = torch.ops.prims.inductor_force_stride_order(right, (columns, 1))
+        product = functools.reduce(torch.add, (left[:, i, None] * right[i] for i in range(inner)))
+    elif columns <= 2 and left.is_contiguous() and right.t().is_contiguous():
+        product = torch.stack([(left * column).sum(1) for column in right.unbind(1)], dim=1)
+    elif not suits_onednn(rows, inner, columns):
+        if bias is None:
+            return NotImplemented
+        product = left @ right
+    elif left.is_contiguous() or rows <= columns:
+        return torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
+    else:  # oneDNN needs a copy of a transposed left side, so the smaller side goes there
+        product = torch.ops.mkldnn._linear_pointwise(right.t(), left, None, "none", [], "").t().contiguous()
+    return product if bias is None else product + bias
 
 
-def add_matmul(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    """The bias is free when it joins the activation's loop."""
-    product = matmul(left, right)
-    return beta * bias + alpha * (left @ right if product is NotImplemented else product)
+def add_matmul(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
+    return NotImplemented if scales or bias.shape != right.shape[1:] else matmul(left, right, bias)
 
 
-def allow_trained_weights() -> None:
-    """Inductor's own lowerings of oneDNN's product insist on constant weights."""
-    operator = torch.ops.mkldnn._linear_pointwise
-    for overload, node in ((operator.default, mkldnn_ir.LinearUnary), (operator.binary, mkldnn_ir.LinearBinary)):
-        lowering.register_lowering(overload)(lambda *args, node=node: ir.TensorBox.create(node.create(*args)))
+def suits_onednn(rows: int, inner: int, columns: int) -> bool:
+    """On AMD processors it is twice as fast as MKL, and more on narrow results, but a call costs 9 microseconds."""
+    enough = 2**18 if 2 < min(rows, columns) <= 16 else 2**21
+    return rows * inner * columns >= enough and torch.backends.mkldnn.is_available()
+
+
+def lower_onednn(x: Any, weight: Any, bias: Any, activation: str, scalars: Any, algorithm: Any) -> Any:
+    """Inductor's own lowering insists on constant weights, and copies transposed ones."""
+    kernel: Any = mkldnn_ir.LinearUnary
+    traced: Any = V.graph.current_node.args[1]
+    order = [1, 0] if traced.meta["val"].is_contiguous() else [0, 1]
+    weight = kernel.require_stride_order(kernel.realize_input(weight), order)
+    x, bias = (part and kernel.require_contiguous(kernel.realize_input(part)) for part in (x, bias))
+    layout = ir.FixedLayout(x.get_device(), x.get_dtype(), [x.get_size()[0], weight.get_size()[0]])
+    tensors, constants = [x, weight], [activation, scalars or [-1], algorithm]
+    node = kernel(layout, tensors, [None, *constants]) if bias is None else kernel(layout, [*tensors, bias], constants)
+    return ir.TensorBox.create(mkldnn_ir._create_output_node(node))
+
+
+def store_small_results() -> None:
+    """Inductor would work out a scalar, such as Adam's bias correction, again in each turn of a loop that reads it."""
+    usual = ir.StorageBox.should_realize_on_reuse
+
+    def should_store(box: Any, users: int, **options: Any) -> bool:
+        small = (
+            isinstance(box.data, ir.Pointwise) and box.get_numel() <= 4096 and box.data.inner_fn_opcount().num_ops > 4
+        )
+        return (users > 1 and small) or usual(box, users, **options)
+
+    ir.StorageBox.should_realize_on_reuse = should_store  # type: ignore[method-assign, assignment]
 
 
 def main() -> None:
     job, library = json.load(sys.stdin), Path(sys.argv[1])
     torch.set_num_threads(job["threads"])
+    store_small_results()
     if torch.backends.mkldnn.is_available():
-        allow_trained_weights()
+        lowering.register_lowering(torch.ops.mkldnn._linear_pointwise.default)(lower_onednn)
     inputs = tuple(torch.zeros(shape, dtype=getattr(torch, dtype)) for shape, dtype in job["inputs"])
     rewrites: dict[Any, Any] = {torch.ops.aten.mm.default: matmul, torch.ops.aten.addmm.default: add_matmul}
     with torch.no_grad():

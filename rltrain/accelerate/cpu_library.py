@@ -20,13 +20,9 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from rltrain.accelerate.recording import Program
+from rltrain.accelerate.recording import CompileError, Program
 
 _COMPILER = Path(__file__).with_name("cpu_compiler.py")
-
-
-class CompileError(Exception):
-    """There is no C++ compiler, or it failed."""
 
 
 def cache_directory() -> Path:

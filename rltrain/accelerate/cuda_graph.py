@@ -46,9 +46,14 @@ def _compile(function: Callable[..., list[Tensor]], inputs: list[Tensor]) -> Cal
     import torch._inductor
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    graph = make_fx(function, tracing_mode="fake")(*inputs)
-    # torch 2.11 fails on the PPO step when it reorders loops.
-    return torch._inductor.compile(graph, list(inputs), options={"loop_ordering_after_fusion": False})
+    options = {
+        "loop_ordering_after_fusion": False,  # torch 2.11 fails on the PPO step with it
+        "triton.autotune_pointwise": False,  # kernels chosen by timing would differ from run to run
+    }
+    try:
+        return torch._inductor.compile(make_fx(function, tracing_mode="fake")(*inputs), list(inputs), options=options)
+    except Exception as error:
+        raise recording.CompileError(f"torch's compiler failed: {str(error).splitlines()[0]}") from error
 
 
 class _Stage:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -68,6 +68,12 @@ class Target(nn.Module, Generic[Module]):
         self.network = copy.deepcopy(source).requires_grad_(False)
         self.flat = flatten(list(self.network.parameters()))
         self.source_weights = list(source.parameters())
+        # Saved buffers, such as batch norm's statistics, are copied rather than averaged.
+        saved, copies = source.state_dict(), dict(self.network.named_buffers())
+        self.buffer_pairs = [(copies[name], buffer) for name, buffer in source.named_buffers() if name in saved]
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
 
     def forward(self, *arguments: object) -> Tensor:
         return self.network(*arguments)
@@ -76,6 +82,8 @@ class Target(nn.Module, Generic[Module]):
         """Move the copy the fraction `tau` of the way to the original."""
         with torch.no_grad():
             self.flat.lerp_(_as_vector(self.source_weights), tau)
+            for own, original in self.buffer_pairs:
+                own.copy_(original)
 
 
 def _as_vector(weights: list[nn.Parameter]) -> Tensor:

@@ -26,6 +26,10 @@ class Untraceable(Exception):
     """The function does something that a fixed program cannot repeat."""
 
 
+class CompileError(Exception):
+    """There is no compiler, or it failed."""
+
+
 @dataclass(frozen=True)
 class Program:
     source: str
@@ -55,7 +59,8 @@ def _record_once(function: Callable[..., Tree], arguments: Tree) -> Program:
     arguments = tree_map(torch.clone, arguments)
     recorder = _Recorder(leaves(arguments))
     try:
-        with torch.random.fork_rng(devices=[]), _StayInTorch(), recorder:
+        gpus = {tensor.device for tensor in leaves(arguments) if tensor.is_cuda}
+        with torch.random.fork_rng(devices=gpus), _StayInTorch(), recorder:
             result = function(*arguments)
             outputs = recorder.named(leaves(result))
     finally:
@@ -100,7 +105,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        _check_traceable(func, args)
+        _check_traceable(func, [*args, *kwargs.values()])
         if func is torch.ops.aten.lift_fresh.default:
             # A tensor made from Python data. Its digest shows whether that data changes between calls.
             self.lines.append(f"# {hashlib.sha256(repr(args[0].tolist()).encode()).hexdigest()}")
@@ -141,14 +146,14 @@ class _Recorder(TorchDispatchMode):
         return self._names[tensor]
 
 
-def _check_traceable(func: Any, args: Any) -> None:
+def _check_traceable(func: Any, arguments: list[Any]) -> None:
     if func is torch.ops.aten.index.Tensor:
-        shape_varies = any(index is not None and index.dtype == torch.bool for index in args[1])
+        shape_varies = any(index is not None and index.dtype == torch.bool for index in arguments[1])
     else:
         shape_varies = torch.Tag.dynamic_output_shape in func.tags
     if shape_varies:
         raise _refuse("makes a tensor whose shape depends on the data")
     if torch.Tag.data_dependent_output in func.tags:
         raise _refuse("reads a tensor's value in Python")
-    if any(isinstance(argument, torch.Generator) for argument in args):
+    if any(isinstance(argument, torch.Generator) for argument in arguments):
         raise _refuse("draws from a generator; pass the noise in as a tensor")

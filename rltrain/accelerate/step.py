@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rltrain.accelerate.accelerator import Accelerator
+from rltrain.accelerate.allocator import keep_freed_memory
 from rltrain.accelerate.optimizer import Adam
 from rltrain.errors import NonFiniteError
 from rltrain.trees import tree_map
@@ -48,7 +50,11 @@ class FusedStep:
         *,
         prepare: Callable[[Batch], Batch] = dict,
         finish_priority: Callable[[Tensor, Batch], Tensor] = lambda priority, _: priority,
+        training: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
+        """`prepare` turns a raw batch into what the losses see, and they run inside `training`."""
+        keep_freed_memory()
+        self._training = training
         self.phases = phases
         self.calls = 0
         self._prepare, self._finish_priority, self._device = prepare, finish_priority, accelerator.device
@@ -64,7 +70,7 @@ class FusedStep:
 
     def measure(self, raw: Batch) -> dict[str, float]:
         """Every phase's loss and metrics on a batch, without learning from it."""
-        metrics = {}
+        metrics: dict[str, Tensor] = {}
         with torch.no_grad():
             batch = self._prepare(tree_map(lambda values: values.to(self._device), raw))
             for phase in self.phases:
@@ -87,7 +93,7 @@ class FusedStep:
 
     def take_metrics(self) -> dict[str, float]:
         """The mean of each metric since the last time."""
-        means = {}
+        means: dict[str, float] = {}
         for totals in self._totals.values():
             means |= totals.means()
             totals.table.zero_()
@@ -112,7 +118,7 @@ class FusedStep:
         batch = self._prepare(raw)
         result = {}
         for phase in (self.phases[i] for i in due):
-            with torch.enable_grad():
+            with torch.enable_grad(), self._training():
                 loss = phase.loss(batch)
             weights = [weight for optimizer in phase.optimizers for weight in optimizer.weights]
             gradients = iter(torch.autograd.grad(loss.value, weights, materialize_grads=True))

@@ -70,7 +70,7 @@ class PolicyFile:
                 values["plugins"] = [os.fspath(file) for file in plugins]
             for file in (file for file in values["plugins"] if file.endswith(".py") and not Path(file).exists()):
                 raise UserError(
-                    f"This policy uses the plugin file {file}, which is not there. The run keeps a copy under sources/. "
+                    f"This policy uses the plugin file {file}, which is gone. The run keeps a copy under sources/. "
                     "If you trust that code, pass it to load_policy(run, plugins=[...])."
                 )
             modules[name] = PolicyModule(name, typed.from_dict(values), self.spaces(name), accelerator)

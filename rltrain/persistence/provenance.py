@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -40,8 +41,12 @@ def with_copied_sources(value: Any, directory: Path) -> Any:
     """The config, with the run's own copy in place of each local file that is gone."""
     text = json.dumps(value)
     for original, copy in read(directory)["sources"].items():
-        if not Path(original).exists():
-            text = text.replace(json.dumps(original)[:-1], json.dumps(str(directory / copy))[:-1])
+        # A resumed run's config may name the copy already, in the place where the run was then.
+        named = re.findall(
+            f'"({re.escape(json.dumps(original)[1:-1])}|[^"]*/{re.escape(json.dumps(copy)[1:-1])})', text
+        )
+        for path in (path for path in set(named) if not Path(json.loads(f'"{path}"')).exists()):
+            text = text.replace(f'"{path}', json.dumps(str(directory / copy))[:-1])
     return json.loads(text)
 
 

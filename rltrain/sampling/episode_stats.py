@@ -15,7 +15,7 @@ _REDUCTIONS = ("last", "sum", "mean")
 
 def info_metrics(named: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """`metrics.info` as dotted keys with their reductions."""
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in named.items():
         if isinstance(value, Mapping):
             flat |= info_metrics(value, f"{prefix}{key}.")

@@ -73,7 +73,7 @@ def standardized(values: Tensor, mask: Tensor) -> Tensor:
     return centred / (masked_mean(centred.square(), mask).sqrt() + 1e-8)
 
 
-def clipped_policy_loss(log_ratio: Tensor, advantages: Tensor, *, clip: Tensor | float) -> Tensor:
+def clipped_policy_loss(log_ratio: Tensor, advantages: Tensor, *, clip: Any) -> Tensor:
     """-min(rA, clamp(r, 1 - clip, 1 + clip) A), eq. 7. [B], [B] -> [B]."""
     ratio = log_ratio.exp()
     return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)

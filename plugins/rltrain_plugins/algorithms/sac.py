@@ -116,7 +116,7 @@ class SAC(Algorithm):
         return batch | {"noise": self.setup.noise(batch, 2, self.noise_width)}
 
     def expectations(self, obs: Observations, critics: Callable[..., Tensor], noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The lower Q and log pi under the policy, each [B]: exact for discrete actions, and from one draw otherwise."""
+        """The lower Q and log pi under the policy, each [B]: exact for discrete actions, else from one draw."""
         if self.discrete:
             log_probs = Categorical(self.actor(obs), obs.action_mask).log_probs
             probs = log_probs.exp()

@@ -127,7 +127,7 @@ class ReplayBuffer(ABC):
 
     def checkpoint_state(self) -> dict[str, Any]:
         """The same without copying the rows, so that a checkpoint costs only what is new."""
-        state = {
+        state: dict[str, Any] = {
             "kind": type(self).__name__,
             "random": self._random.bit_generator.state,
             "ring": self._ring.state_dict(),

@@ -66,8 +66,9 @@ class NormalizeObs(Connector):
     def _normalize(self, moments: Moments | None, values: Tensor) -> Tensor:
         if moments is None:
             return values
-        mean = moments.mean if values.dtype == torch.float64 else moments.mean.float()
-        return ((values - mean).float() * moments.scale).clamp(-self.config.clip, self.config.clip)
+        wide = values.dtype in (torch.float64, torch.int64)  # a timestamp, say, would lose its digits in float32
+        centred = values - moments.mean if wide else values.float() - moments.mean.float()
+        return (centred.float() * moments.scale).clamp(-self.config.clip, self.config.clip)
 
     def observe(self, **views: Tree) -> None:
         tree_map(lambda moments, values: moments and moments.add(values), self.moments, views["obs"])

@@ -19,7 +19,7 @@ class PrevActionRewardConfig:
 
 
 class PrevActionReward(Connector):
-    """The observation becomes `{"obs": ..., "previous": [actions, rewards]}`, oldest first, discrete actions one-hot."""
+    """The observation becomes `{"obs": ..., "previous": [actions, rewards]}`, oldest first, choices one-hot."""
 
     def __init__(self, config: PrevActionRewardConfig, setup: ConnectorSetup) -> None:
         super().__init__(config, setup)

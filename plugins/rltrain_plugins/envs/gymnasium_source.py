@@ -37,7 +37,7 @@ class GymnasiumSource:
     def __init__(self, config: GymnasiumConfig, maker: Callable[..., Any] | None) -> None:
         self._config = config
         self.name = getattr(maker, "__qualname__", repr(maker)) if maker else str(config.id)
-        self._target = maker or factories.find(str(config.id), lambda: gym.registry)
+        self._target: Any = maker or factories.find(str(config.id), lambda: gym.registry)
         if not callable(self._target) and not isinstance(self._target, gym.envs.registration.EnvSpec):
             raise UserError(f"The env must be a class or a factory, so that copies can be made, not {self._target!r}.")
         self._wrappers = [factories.wrapper(entry, "gymnasium.wrappers") for entry in config.wrappers]

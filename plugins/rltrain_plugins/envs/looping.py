@@ -31,9 +31,10 @@ class LoopingEnv:
         self._actions: collections.deque[Tree] = collections.deque(maxlen=snapshot.LONGEST_REPLAY)
         self._final_obs = zeros(self._space, count)
         self._infos: list[Any] = [{} for _ in envs]
-        flags = [np.zeros(count, bool) for _ in range(3)]
-        self._now = Arrivals(0, np.arange(count), zeros(self._space, count), np.zeros(count), *flags)
-        self._now = self._now._replace(infos=self._infos if infos else None)
+        obs, never, first = zeros(self._space, count), np.zeros(count, bool), np.zeros(count, bool)
+        self._now = Arrivals(
+            0, np.arange(count), obs, np.zeros(count), never, never, first, self._infos if infos else None
+        )
 
     def reset(self, seed: int) -> Sequence[Arrivals]:
         for i, env_seed in enumerate(np.random.SeedSequence(seed).generate_state(len(self.envs)).tolist()):
@@ -45,7 +46,7 @@ class LoopingEnv:
         now, batch, space, lengths = self._now, actions[0], self._space, self._lengths
         now.first[:] = False
         self._actions.append(tree_map(np.ndarray.copy, batch))
-        ended = []
+        ended: list[tuple[int, float, bool, Any]] = []
         for i, env in enumerate(self.envs):
             action = batch[i] if type(batch) is np.ndarray else _row(batch, i)
             obs, now.rewards[i], terminated, truncated, info = env.step(action)

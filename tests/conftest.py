@@ -1,0 +1,50 @@
+import itertools
+import json
+import logging
+import os
+
+import pytest
+import torch
+
+import rltrain
+
+torch.set_num_threads(1)
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`rltrain.train` in a new folder: small, eager and quiet unless the overrides say otherwise."""
+    numbers = itertools.count()
+
+    def run(*overrides, **arguments):
+        given = {override.partition("=")[0] for override in overrides}
+        usual = {"compile": "false", "threads": 1, "device": "cpu", "logger": "[jsonl]", "eval.episodes": 0}
+        usual["hydra.run.dir"] = tmp_path / f"run{next(numbers)}"
+        return rltrain.train([*(f"{k}={v}" for k, v in usual.items() if k not in given), *overrides], **arguments)
+
+    return run
+
+
+@pytest.fixture
+def rows():
+    """The rows of a run's metrics, without their timings."""
+
+    def read(run_dir):
+        lines = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+        return [{name: value for name, value in row.items() if not name.endswith("seconds")} for row in lines]
+
+    return read
+
+
+@pytest.fixture
+def notices():
+    """What rltrain has said to the user."""
+    said, logger = [], logging.getLogger("rltrain")
+    handler, level = logging.Handler(), logger.level
+    handler.emit = lambda record: said.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield said
+    logger.removeHandler(handler)
+    logger.setLevel(level)

@@ -1,0 +1,159 @@
+"""The fused step against the eager one and against torch's own optimiser, on every device at hand."""
+
+import copy
+import types
+
+import pytest
+import torch
+from torch import nn
+
+from rltrain import Adam, Loss, Phase, Target, UserError
+from rltrain.accelerate import Accelerator, FusedStep
+from rltrain.accelerate.recording import Untraceable, load, record
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+MODES = [
+    pytest.param("cpu", False, id="eager"),
+    pytest.param("cpu", True, id="compiled"),
+    pytest.param("cuda", False, id="cuda-graph", marks=NEEDS_GPU),
+    pytest.param("cuda", True, id="compiled-cuda-graph", marks=NEEDS_GPU),
+]
+
+
+@pytest.mark.parametrize(("device", "compile"), MODES)
+def test_the_step_matches_torch_optim(device, compile):
+    """The widths meet each way of multiplying: loops, MKL and oneDNN. The second phase reads what the first moved."""
+    torch.manual_seed(0)
+    hidden = [nn.Linear(4, 256), nn.Tanh(), nn.Linear(256, 128), nn.Tanh(), nn.Linear(128, 24, bias=False)]
+    network = nn.Sequential(*hidden, nn.BatchNorm1d(24), nn.Linear(24, 2)).to(device)
+    offset = nn.Parameter(torch.zeros(2, device=device))
+    plain, plain_offset, plain_target = copy.deepcopy((network, offset, network))
+    lr, target = torch.tensor(0.01, device=device), Target(network)
+
+    def fit(network, batch):
+        return (network(batch["x"]) - batch["y"]).square().mean(1)
+
+    def follow(network, offset, batch):
+        return (network(batch["x"]).detach() - offset).square().mean()
+
+    phases = [
+        Phase(
+            "fit",
+            lambda batch: Loss((errors := fit(network, batch)).mean(), {"worst": errors.max()}, errors),
+            [Adam(network.parameters(), lr=lr, max_grad_norm=0.5, eps=1e-4)],
+            then=lambda: target.update(0.25),
+        ),
+        Phase("follow", lambda batch: Loss(follow(network, offset, batch)), [Adam([offset], lr=lr, eps=1e-4)]),
+    ]
+    accelerator = Accelerator(device, compile=compile, strict=True)
+    step, losses = FusedStep(phases, accelerator), []
+    optimizers = [torch.optim.Adam(weights, eps=1e-4) for weights in (plain.parameters(), [plain_offset])]
+    for i in range(6):
+        batch = {"x": torch.randn(300, 4), "y": torch.randn(300, 2) + 1}
+        lr.fill_(0.01 / (i + 1))
+        priorities = step(batch)
+
+        batch = {name: values.to(device) for name, values in batch.items()}
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = lr.item()
+            optimizer.zero_grad()
+        errors = fit(plain, batch)
+        errors.mean().backward()
+        nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
+        optimizers[0].step()
+        for trailing, weight in zip(plain_target.parameters(), plain.parameters(), strict=True):
+            trailing.data = 0.75 * trailing.data + 0.25 * weight.data
+        follow(plain, plain_offset, batch).backward()
+        optimizers[1].step()
+        losses.append(errors.mean().item())
+        torch.testing.assert_close(priorities, errors, rtol=1e-3, atol=1e-3)
+
+    close = {"rtol": 1e-3, "atol": 1e-4}
+    torch.testing.assert_close(network.state_dict(), plain.state_dict(), **close)
+    torch.testing.assert_close(list(target.parameters()), list(plain_target.parameters()), **close)
+    torch.testing.assert_close(offset, plain_offset, **close)
+    assert step.latest("worst") == pytest.approx(errors.max().item(), rel=1e-3)
+    assert step.take_metrics()["fit_loss"] == pytest.approx(sum(losses) / 6, rel=1e-3)
+    assert step.take_metrics() == {}
+
+
+def test_a_delayed_phase_runs_on_every_nth_step():
+    weights = [nn.Parameter(torch.zeros(())) for _ in range(2)]
+    phases = [
+        Phase(str(n), lambda _, w=w: Loss(-w), [Adam([w], lr=1)], every=n) for n, w in zip((1, 3), weights, strict=True)
+    ]
+    step = FusedStep(phases, Accelerator(compile=False))
+    for _ in range(7):
+        step({})
+    assert [weight.item() for weight in weights] == pytest.approx([7, 2], abs=1e-3)
+
+
+def test_recording_changes_nothing_and_the_program_repeats_the_call():
+    memory = torch.arange(4.0)
+    head, tail = memory[:2], memory[2:]
+
+    def function(x):
+        memory.add_(1)
+        return {"sum": head * x + tail * torch.tensor([1.0, 2.0])}
+
+    program = record(function, (torch.ones(2),))
+    assert memory.tolist() == [0, 1, 2, 3]
+    assert load(program.source)(torch.full((2,), 10.0), *program.captured)[0].tolist() == [13, 28]
+    assert memory.tolist() == [1, 2, 3, 4]
+
+
+def test_edited_code_is_another_program():
+    sources = {record(lambda x, k=k: x * k, (torch.ones(2),)).source for k in (1, 2, 2)}
+    assert len(sources) == 2
+
+
+COUNTER = types.SimpleNamespace(calls=0)
+
+
+def counts(x):
+    COUNTER.calls += 1
+    return x + torch.tensor(COUNTER.calls)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x * 2 if x.sum() > 0 else x, "reads a tensor's value"),
+        (lambda x: torch.from_numpy(x.numpy() * 2), "out of torch"),
+        (lambda x: x * x.tolist()[0], "out of torch"),
+        (lambda x: x[x > 0], "shape depends on the data"),
+        (lambda x: x + torch.rand(2, generator=torch.Generator()), "generator"),
+        (counts, "changes from call to call"),
+    ],
+)
+def test_what_a_program_cannot_repeat_is_refused(function, reason):
+    with pytest.raises(Untraceable, match=reason):
+        record(function, (torch.ones(2),))
+
+
+def test_untraceable_code_runs_eagerly_and_its_line_is_named_once(notices):
+    def branching(x):
+        return x if x.sum() > 0 else -x
+
+    compiled = Accelerator()(branching)
+    assert [compiled(torch.full((n,), v))[0].item() for n, v in ((1, 2.0), (1, -3.0), (2, -4.0))] == [2, 3, 4]
+    (notice,) = notices
+    assert f"test_accelerate.py:{branching.__code__.co_firstlineno + 1}" in notice
+    with pytest.raises(UserError, match="compile=true"):
+        Accelerator(strict=True)(branching)(torch.ones(1))
+
+
+def test_without_a_compiler_it_runs_eagerly_and_says_so_once(monkeypatch, tmp_path, notices):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("RLTRAIN_CACHE", str(tmp_path))
+    accelerator = Accelerator()
+    assert [accelerator(function)(torch.zeros(1)).item() for function in (torch.exp, torch.cos)] == [1, 1]
+    (notice,) = notices
+    assert "no C++ compiler" in notice
+
+
+def test_a_parameter_belongs_to_one_optimiser():
+    layer = nn.Linear(2, 2)
+    Adam(layer.parameters(), lr=1)
+    with pytest.raises(ValueError, match="two optimisers"):
+        Adam(layer.parameters(), lr=1)
