@@ -1,14 +1,69 @@
-"""Continue a run in its own directory, from its newest whole checkpoint."""
+"""Continue a run from its newest whole checkpoint, or every unfinished job of a sweep."""
 
 import argparse
+import contextlib
+import dataclasses
+from pathlib import Path
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from rltrain.config import compose
+from rltrain.config.overriding import check_resumable
+from rltrain.errors import UserError
+from rltrain.persistence.files import CONFIG_FILE
+from rltrain.sweeps.folder import SweepFolder
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="rltrain resume", description=__doc__)
-    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("run", metavar="RUN_OR_SWEEP")
     parser.add_argument("overrides", nargs="*", help="such as stop.env_steps=1000000")
     options = parser.parse_args(arguments)
+    sweep = SweepFolder(Path(options.run))
+    if sweep.exists():
+        _resume_sweep(sweep, options.overrides)
+        return
 
     from rltrain.training import resume
 
     print(resume(options.run, options.overrides))
+
+
+def _resume_sweep(sweep: SweepFolder, overrides: list[str]) -> None:
+    """Launch it again as it was launched. Each job finds its own run, and does what is left of it."""
+    from rltrain.commands import train
+
+    plan, changes = sweep.read_plan(), []
+    for override in map(compose.parse, overrides):
+        line = str(override.input_line)
+        if override.is_hydra_override():
+            plan.arguments.append(line)
+        elif plan.search:
+            raise UserError(
+                f"{override.key_or_group} cannot change in a resumed search, since its trials would no longer compare. "
+                "To search on, raise hydra.sweeper.n_trials."
+            )
+        elif override.key_or_group == "objective":
+            plan.objective = str(override.value())
+        else:
+            changes.append(line)
+    folder = QuotedString(str(sweep.path).replace("${", r"\${"), Quote.single).with_quotes()
+    # Relative paths in the arguments mean what they meant then.
+    with contextlib.chdir(plan.cwd if Path(plan.cwd).is_dir() else "."):
+        _check(sweep, changes)
+        plan = dataclasses.replace(plan, changes=plan.changes + changes)
+        train.main([*plan.arguments, f"hydra.sweep.dir={folder}"], resumed=plan)
+
+
+def _check(sweep: SweepFolder, changes: list[str]) -> None:
+    """The changes stay in the plan, so a bad one must not get there."""
+    if not changes:
+        return
+
+    from rltrain.saved_run import SavedRun
+
+    check_resumable(changes, sweep.path / "JOB")
+    runs = [sweep.path / job.folder for job in sweep.jobs() if (sweep.path / job.folder / CONFIG_FILE).exists()]
+    if not runs:
+        raise UserError(f"No job of {sweep.path} has started, so launch a new sweep with these settings.")
+    SavedRun(runs[0], changes)

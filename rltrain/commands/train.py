@@ -1,45 +1,105 @@
 """`rltrain [overrides]`, as one Hydra job or a sweep of them."""
 
 import contextlib
-import dataclasses
 import os
+import platform
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
+from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from rltrain.config import compose, typed
 from rltrain.console import show_notices
-from rltrain.registry import CONF
+from rltrain.registry import CONF, LIST_KINDS, SINGLE_KINDS
+from rltrain.sweeps import backends, launching
+from rltrain.sweeps.folder import Plan, SweepFolder
+from rltrain.sweeps.job import run_job
+
+_begin_sweep: ContextVar[Callable[[DictConfig], None]] = ContextVar("begin_sweep")
 
 
-def main(arguments: list[str]) -> None:
-    overrides = [argument for argument in arguments if "=" in argument and not argument.startswith("-")]
+def main(arguments: list[str], resumed: Plan | None = None) -> None:
+    overrides = [item for item in arguments if item.startswith("~") or ("=" in item and not item.startswith("-"))]
+    flags = [item for item in arguments if item not in overrides]
     registry = compose.prepare(overrides)
-    sys.argv[1:] = arguments
+    backends.require_extras(overrides)
+    task, stand_ins = _Task(), _first_choices(overrides)
+    sys.argv[1:] = [*stand_ins, *overrides, f"++hydra.callbacks.rltrain._target_={__name__}.SweepStart", *flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and rltrain decides what gets a traceback
-    with compose.short_errors(registry):
-        hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(job)()
+    with compose.short_errors(registry), contextlib.ExitStack() as stack:
+
+        def begin_sweep(config: DictConfig) -> None:
+            del config.hydra.overrides.task[: len(stand_ins)]
+            task.sweep = stack.enter_context(launching.launched(config, arguments, resumed))
+
+        _begin_sweep.set(begin_sweep)
+        try:
+            hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(task)()
+        except _PastHydra as wrapper:
+            error = wrapper.error
+        else:
+            return
+        raise error
 
 
-def job(composed: DictConfig) -> float | None:
-    """Train, and return the objective for a sweeper."""
-    show_notices()
-    settings = HydraConfig.get()
-    directory = Path(settings.runtime.output_dir)
+def _first_choices(overrides: list[str]) -> list[str]:
+    """Hydra first composes a sweep without the swept options, and would refuse the settings that only they have."""
+    groups = (*SINGLE_KINDS, *LIST_KINDS, "experiment")
+    swept = [item for item in map(compose.parse, overrides) if item.key_or_group in groups and item.is_choice_sweep()]
+    return [f"{item.get_key_element()}={next(item.sweep_string_iterator())}" for item in swept]
+
+
+class _PastHydra(BaseException):
+    """Carries an error past Hydra, which adds a line of its own to a job's, and makes a warning of a callback's."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class SweepStart(Callback):
+    """Only here is a sweep's config both composed, with all of Hydra's flags applied, and still open to change."""
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        try:
+            _begin_sweep.get()(config)
+        except Exception as error:
+            raise _PastHydra(error) from None
+
+
+class _Task:
+    """What Hydra calls for each job. Launchers pickle it for their workers."""
+
+    def __init__(self) -> None:
+        self.sweep: SweepFolder | None = None
+        self._launcher = (os.getpid(), platform.node())
+
+    def __call__(self, composed: DictConfig) -> float | None:
+        show_notices()
+        runtime = HydraConfig.get().runtime
+        if runtime.cwd not in sys.path:
+            sys.path.append(runtime.cwd)  # `module:Name` must not depend on hydra.job.chdir
+        try:
+            if self.sweep:
+                return run_job(composed, self.sweep, in_worker=self._launcher != (os.getpid(), platform.node()))
+            _train_alone(composed, Path(runtime.output_dir))
+            return None
+        finally:
+            with contextlib.suppress(OSError):
+                Path(runtime.output_dir).rmdir()  # Hydra made it; a run that was refused leaves it empty
+
+
+def _train_alone(composed: DictConfig, directory: Path) -> None:
     try:
         config = typed.from_composed(composed)
-        if settings.mode == RunMode.MULTIRUN:
-            config = dataclasses.replace(config, threads=config.threads or 1)
 
         from rltrain import training
 
-        result = training.start(config, directory, overrides=list(settings.overrides.task))
-    finally:
-        with contextlib.suppress(OSError):
-            directory.rmdir()  # Hydra made it; a run that was refused leaves it empty
-    print(result)
-    return result.metrics.get(config.objective)
+        print(training.start(config, directory, overrides=list(HydraConfig.get().overrides.task)))
+    except Exception as error:
+        raise _PastHydra(error) from None

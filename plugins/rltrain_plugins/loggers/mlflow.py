@@ -1,0 +1,77 @@
+"""Logs to an MLflow tracking server or database."""
+
+import contextlib
+import os
+import re
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import filelock
+from hydra.utils import to_absolute_path
+
+from rltrain import Run, setting
+from rltrain.errors import require
+from rltrain.report.runs import flattened
+from rltrain_plugins.loggers.remote import RemoteConfig, RemoteLogger, Row
+
+_ID_TAG = "rltrain_id"
+_SQLITE = "sqlite:///"
+
+
+@dataclass(kw_only=True)
+class MLflowConfig(RemoteConfig):
+    uri: str = setting("", "The server or database; by default MLFLOW_TRACKING_URI, or else sqlite:///mlflow.db")
+    experiment: str = setting("rltrain", "The experiment, which is created if need be")
+    tags: dict[str, Any] = setting({}, "Tags of your own")
+
+
+class MLflowLogger(RemoteLogger):
+    def __init__(self, config: MLflowConfig, run: Run) -> None:
+        self._mlflow = require("mlflow", extra="mlflow")
+        self._uri = config.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
+        self._database = None
+        if self._uri.startswith(_SQLITE):
+            for module in ("sqlalchemy", "alembic"):
+                require(module, extra="mlflow")
+            self._database = to_absolute_path(self._uri.removeprefix(_SQLITE))
+            self._uri = _SQLITE + self._database
+        self._started = int(time.time() * 1000)
+        super().__init__(config, run)
+
+    def connect(self) -> None:
+        # The jobs of a sweep would all create a new database's tables at once.
+        with filelock.FileLock(f"{self._database}.lock") if self._database else contextlib.nullcontext():
+            self._client = client = self._mlflow.MlflowClient(self._uri)
+            found = client.get_experiment_by_name(self.config.experiment)
+            experiment = found.experiment_id if found else client.create_experiment(self.config.experiment)
+        tags = {_ID_TAG: self.run.provenance["id"]} | ({"sweep": self.sweep} if self.sweep else {})
+        # MLflow chooses its own ids, so a resumed run finds itself by a tag.
+        earlier = client.search_runs([experiment], f"tags.{_ID_TAG} = '{uuid.UUID(tags[_ID_TAG]).hex}'")
+        run = earlier[0] if earlier else client.create_run(experiment, self._started, tags, self.run_name[:250])
+        self._id, entities = run.info.run_id, self._mlflow.entities
+        settings = {_valid(key): str(value) for key, value in flattened(self.settings).items()}
+        # A parameter cannot change, so what a resume changed becomes a tag.
+        tags = {f"resumed.{key}": value for key, value in settings.items() if run.data.params.get(key, value) != value}
+        client.log_batch(
+            self._id,
+            params=[entities.Param(key, value) for key, value in settings.items() if key not in run.data.params],
+            tags=[entities.RunTag(_valid(key), str(value)) for key, value in (tags | self.config.tags).items()],
+        )
+        client.update_run(self._id, status="RUNNING")
+
+    def send(self, rows: Sequence[Row]) -> None:
+        metric, now = self._mlflow.entities.Metric, int(time.time() * 1000)
+        values = [metric(_valid(name), value, now, step) for step, metrics in rows for name, value in metrics.items()]
+        self._client.log_batch(self._id, metrics=values)
+
+    def finish(self, *, completed: bool) -> None:
+        self._client.set_terminated(self._id, "FINISHED" if completed else "KILLED")
+
+
+def _valid(name: str) -> str:
+    """MLflow refuses a whole batch for one name with other characters, or that is no plain path."""
+    parts = (re.sub(r"[^\w. -]|^\.+", "_", part) for part in name.split("/") if part)
+    return "/".join(parts)[:250]

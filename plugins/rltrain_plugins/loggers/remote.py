@@ -1,0 +1,89 @@
+"""What loggers for other programs share: their client runs in a thread, so that its outage costs training nothing."""
+
+import collections
+import logging
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rltrain import Logger, Run, setting
+from rltrain.config.typed import to_dict
+from rltrain.persistence.files import RESULT_FILE
+
+Row = tuple[int, dict[str, float]]
+"""The env steps (the updates, in an offline run) and the metrics."""
+
+_BACKLOG = 100_000  # rows kept through an outage; then the oldest go
+_BATCH = 100
+_LONGEST_PAUSE = 60.0
+
+
+@dataclass(kw_only=True)
+class RemoteConfig:
+    timeout: float = setting(30.0, "Seconds to wait for the last rows to be delivered when the run ends", above=0)
+
+
+class RemoteLogger(Logger):
+    """Subclasses write `connect`, `send` and `finish`. The thread calls the first two again until they succeed."""
+
+    def __init__(self, config: RemoteConfig, run: Run) -> None:
+        self.config: Any = config
+        self.run = run
+        self.settings = to_dict(run.config)
+        self.first_step = run.steps
+        self.sweep: str | None = run.provenance["sweep"]
+        self.run_name = " ".join([run.directory.name, *run.provenance["overrides"]])
+        self._rows: collections.deque[Row] = collections.deque(maxlen=_BACKLOG)
+        self._closing, self._warned = threading.Event(), False
+        self._thread = threading.Thread(target=self._work, name=type(self).__name__, daemon=True)
+        self._thread.start()
+
+    def connect(self) -> None:
+        raise NotImplementedError
+
+    def send(self, rows: Sequence[Row]) -> None:
+        raise NotImplementedError
+
+    def finish(self, *, completed: bool) -> None:
+        """`completed` is false for a run that was interrupted or that failed."""
+        raise NotImplementedError
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        self._rows.append((self.run.steps, dict(metrics)))
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(self.config.timeout)
+        if self._thread.is_alive():
+            self.warn(f"gave no answer within {self.config.timeout:g} s, so it may lack some of this run's rows.")
+
+    def warn(self, message: str) -> None:
+        logging.getLogger("rltrain").warning("%s %s", type(self).__name__.removesuffix("Logger"), message)
+
+    def _work(self) -> None:
+        connected, pause = False, 1.0
+        unsent: list[Row] = []
+        while True:
+            last_try = self._closing.is_set()
+            try:
+                if not connected:
+                    self.connect()
+                    connected = True
+                while unsent or self._rows:
+                    unsent = unsent or [self._rows.popleft() for _ in range(min(len(self._rows), _BATCH))]
+                    self.send(unsent)
+                    unsent = []
+                if last_try:
+                    self.finish(completed=(self.run.directory / RESULT_FILE).exists())
+                    return
+                pause = 1.0
+            except Exception as error:
+                reason = f"{type(error).__name__}: {error}"
+                if last_try:
+                    self.warn(f"lacks {len(unsent) + len(self._rows)} of this run's rows ({reason}).")
+                    return
+                if not self._warned:
+                    self.warn(f"failed ({reason}). Training goes on, and the rows are kept for another try.")
+                self._warned, pause = True, min(2 * pause, _LONGEST_PAUSE)
+            self._closing.wait(pause)

@@ -1,0 +1,104 @@
+"""Evaluate a run's policy: its mean return with a 95% confidence interval, and a video if asked."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rltrain.errors import UserError
+
+if TYPE_CHECKING:
+    from rltrain.config.schema import Config
+    from rltrain.evaluation import Evaluator, Table
+    from rltrain.protocols import EnvSource
+    from rltrain.saved_run import SavedRun
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="rltrain eval", description=__doc__)
+    parser.add_argument("run", type=Path, metavar="RUN", help="the run's folder, or its best.pt or a checkpoint")
+    parser.add_argument("overrides", nargs="*", help="such as seed=1, eval.explore=true or env.kwargs.g=12")
+    parser.add_argument("--episodes", type=int, default=100, help="how many to play (default: %(default)s)")
+    parser.add_argument("--json", action="store_true", help="print the metrics as one JSON object")
+    parser.add_argument("--video", type=Path, nargs="?", const=True, metavar="FILE", help="default: RUN/video.mp4")
+    parser.add_argument("--video-episodes", type=int, default=1, metavar="N", help="default: %(default)s")
+    parser.add_argument("--fps", type=float, help="of the video (default: 30, or 2 where agents take turns)")
+    options = parser.parse_intermixed_args(arguments)
+    if isinstance(options.video, Path) and (options.video.suffix != ".mp4" or not options.video.parent.is_dir()):
+        raise UserError(f"--video {options.video} must be a .mp4 file in a folder that exists. Overrides go before it.")
+    if options.video_episodes < 1 or not (options.fps is None or options.fps > 0):
+        raise UserError("--video-episodes and --fps must be above 0.")
+
+    from rltrain.saved_run import SavedRun
+
+    run = SavedRun(options.run, [f"eval.episodes={options.episodes}", *options.overrides])
+    if not run.config.eval.episodes:
+        raise UserError("No episodes would be played. Pass --episodes 1 or more.")
+    _refuse_idle(options.overrides)
+    source = run.env_source()
+    video = run.directory / "video.mp4" if options.video is True else options.video
+    if video:
+        _film(run, source, video, options.video_episodes, options.fps)
+    with contextlib.closing(_evaluator(run, run.config, source)) as evaluator:
+        table = evaluator.episodes()
+        metrics = {"episodes": run.config.eval.episodes} | evaluator.evaluate(table) | _interval(table, run.trained)
+    print(json.dumps(metrics) if options.json else _summary(metrics) + (f"\nVideo saved in {video}" if video else ""))
+
+
+def _refuse_idle(overrides: list[str]) -> None:
+    """The policy comes from its file, so a change to it would be ignored without a word."""
+    from rltrain.config.compose import parse
+
+    for key in (parse(override).key_or_group for override in overrides):
+        if key.partition(".")[0] not in ("env", "eval", "seed", "plugins") and not key.startswith(
+            ("metrics.info", "runner.horizon")
+        ):
+            raise UserError(f"{key} has no effect on an evaluation. It takes env.*, eval.*, metrics.info and seed.")
+
+
+def _evaluator(run: "SavedRun", config: "Config", source: "EnvSource") -> "Evaluator":
+    from rltrain.evaluation import Evaluator
+
+    horizon = getattr(config.runner.config, "horizon", None)
+    return Evaluator(config, source, run.modules, run.lineup, scored=run.trained, horizon=horizon)
+
+
+def _film(run: "SavedRun", source: "EnvSource", path: Path, episodes: int, fps: float | None) -> None:
+    """Apart from the evaluation, whose envs then need not draw."""
+    from rltrain.export.video import filmed
+
+    sides = len(run.lineup.seatings[0]) if run.config.eval.opponent else 1  # each needs an env of its own
+    settings = dataclasses.replace(run.config.eval, num_envs=1, episodes=episodes * sides)
+    with (
+        filmed(source, path, episodes=episodes, fps=fps) as camera,
+        contextlib.closing(_evaluator(run, dataclasses.replace(run.config, eval=settings), camera)) as evaluator,
+    ):
+        evaluator.episodes()
+
+
+def _interval(table: "Table", scored: list[str]) -> dict[str, float]:
+    """Whole games are resampled, since the returns of one game's agents are not independent."""
+    import numpy as np
+
+    from rltrain.report.intervals import bootstrap_interval
+
+    rows = np.isin(table["policy"], scored)
+    _, games = np.unique(table["id"][rows], return_inverse=True)
+    if games.max() == 0:
+        return {}
+    totals_and_agents = np.stack([np.bincount(games, table["return"][rows]), np.bincount(games)])
+    low, high = bootstrap_interval(totals_and_agents, lambda drawn: drawn[0].sum(-1) / drawn[1].sum(-1))
+    return {"eval_return_low": float(low), "eval_return_high": float(high)}
+
+
+def _summary(metrics: dict[str, float]) -> str:
+    rest = dict(metrics)
+    headline = f"Mean return {rest.pop('eval_return_mean'):.6g} over {rest.pop('episodes')} episodes"
+    if "eval_return_low" in rest:
+        headline += (
+            f" (95% confidence interval {rest.pop('eval_return_low'):.6g} to {rest.pop('eval_return_high'):.6g})"
+        )
+    width = max(map(len, rest))
+    return "\n".join([headline, *(f"  {name:<{width}}  {value:.6g}" for name, value in rest.items())])

@@ -1,0 +1,45 @@
+"""Write a run's policy as ONNX: raw observations in, greedy env-ready actions out."""
+
+import argparse
+import re
+from pathlib import Path
+
+from rltrain.errors import UserError, unknown
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="rltrain export", description=__doc__)
+    parser.add_argument("run", type=Path, metavar="RUN", help="the run's folder, or its best.pt or a checkpoint")
+    parser.add_argument("--policy", help="of several policies, only this one")
+    parser.add_argument("--output", type=Path, help="the file (default: RUN/policy.onnx, or policy-NAME.onnx for each)")
+    options = parser.parse_args(arguments)
+    if options.output and (options.output.suffix != ".onnx" or not options.output.parent.is_dir()):
+        raise UserError(f"--output {options.output} must be a .onnx file in a folder that exists.")
+
+    from rltrain.export.onnx_file import export
+    from rltrain.saved_run import SavedRun
+
+    run = SavedRun(options.run)
+    names = [name for name, module in run.modules.items() if module.algorithm.learns]  # random play has no network
+    if options.policy is not None and options.policy not in names:
+        raise unknown("policy", options.policy, names)
+    if options.output and len(names) > 1 and options.policy is None:
+        raise UserError(f"--output takes one policy, and this run has {', '.join(names)}. Choose with --policy.")
+    stem = options.run.stem if options.run.is_file() else "policy"
+    for name, suffix in _suffixes(names).items():
+        if options.policy in (None, name):
+            path = options.output or run.directory / f"{stem}{suffix}.onnx"
+            agents = [agent for agent, policy in run.lineup.seatings[0].items() if policy == name]
+            session = export(run.modules[name], path, agents)
+            print(f"Saved in {path}" + ("" if None in agents else f", for {', '.join(map(str, agents))}"))
+            for direction, entries in (("in", session.get_inputs()), ("out", session.get_outputs())):
+                for entry in entries:
+                    print(f"  {direction:<4}{entry.name}: {entry.type} [{', '.join(map(str, entry.shape))}]")
+
+
+def _suffixes(names: list[str]) -> dict[str, str]:
+    """A policy's name may be any text, and a file's may not."""
+    if len(names) == 1:
+        return {names[0]: ""}
+    safe = [re.sub(r"[^\w-]", "_", name) for name in names]
+    return {name: f"-{safe[i]}" + (f"-{i}" if safe.count(safe[i]) > 1 else "") for i, name in enumerate(names)}

@@ -1,0 +1,31 @@
+"""Write one self-contained HTML page that compares runs: learning curves, final scores, and where the time went."""
+
+import argparse
+from pathlib import Path
+
+from rltrain.errors import UserError, require
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="rltrain report", description=__doc__)
+    parser.add_argument("paths", nargs="+", type=Path, metavar="RUN_OR_SWEEP", help="or any folder above runs")
+    parser.add_argument("--output", type=Path, help="default: report.html in the folder given, or here for several")
+    parser.add_argument("--objective", help="the metric to rank by; --objective=-NAME ranks the lowest first")
+    options = parser.parse_intermixed_args(arguments)
+    output = options.output or (options.paths[0] if len(options.paths) == 1 else Path()) / "report.html"
+    if options.output and (output.suffix not in (".html", ".htm") or not output.parent.is_dir()):
+        raise UserError(f"--output {output} must be a .html file in a folder that exists.")
+    require("matplotlib", extra="report")
+
+    from rltrain.persistence import files
+    from rltrain.report.page import render
+    from rltrain.report.runs import read_runs
+    from rltrain.sweeps.folder import SweepFolder
+
+    runs, sweep = read_runs(options.paths), SweepFolder(options.paths[0])
+    objective = options.objective
+    if not objective and sweep.exists():
+        planned = sweep.read_plan().objective  # it may have been set by a resume, or by the sweeper's direction
+        objective = planned if any(planned.removeprefix("-") in run.last for run in runs) else None
+    files.write_text(output, render(runs, objective))
+    print(f"Saved in {output.resolve()}")

@@ -1,0 +1,79 @@
+"""Films evaluation episodes."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rltrain.errors import UserError, require
+from rltrain.protocols import Arrivals, BatchedEnv, EnvRequest, EnvSource
+from rltrain.trees import Tree
+
+_FPS, _TURNS_PER_SECOND = 30, 2
+
+
+@contextlib.contextmanager
+def filmed(source: EnvSource, path: Path, *, episodes: int, fps: float | None) -> Iterator[Any]:
+    """An env source whose first env is filmed for its first episodes. The file appears when the block ends."""
+    require("imageio_ffmpeg", extra="video")
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        with contextlib.ExitStack() as stack:
+            yield _FilmedSource(source, partial, episodes, fps, stack)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@dataclasses.dataclass
+class _FilmedSource:
+    source: EnvSource
+    path: Path
+    episodes: int
+    fps: float | None
+    stack: contextlib.ExitStack
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.source, name)
+
+    def make(self, request: EnvRequest) -> "_FilmedEnv":
+        envs = self.source.make(dataclasses.replace(request, kwargs={**request.kwargs, "render_mode": "rgb_array"}))
+        fps = self.fps or (_TURNS_PER_SECOND if envs.turn_based else _FPS)
+        writer = require("imageio.v2", extra="video").get_writer(self.path, fps=fps, macro_block_size=1)
+        return _FilmedEnv(envs, request, self.stack.enter_context(writer), self.episodes, self.source.name)
+
+
+class _FilmedEnv:
+    """A frame is what the policy acts on. Envs reset themselves, so an episode's final state is never seen."""
+
+    def __init__(self, envs: BatchedEnv, request: EnvRequest, writer: Any, episodes: int, name: str) -> None:
+        self._envs, self._writer, self._episodes, self._name = envs, writer, episodes, name
+        self._is_filmed = [np.array([env == 0 for env, _ in seats]) for seats in request.groups]
+        self._begun: set[int] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._envs, name)
+
+    def reset(self, seed: int) -> Sequence[Arrivals]:
+        return self._film(self._envs.reset(seed))
+
+    def step(self, actions: Sequence[Tree]) -> Sequence[Arrivals]:
+        return self._film(self._envs.step(actions))
+
+    def _film(self, groups: Sequence[Arrivals]) -> Sequence[Arrivals]:
+        for arrivals in groups:
+            for row in np.flatnonzero(arrivals.first & self._is_filmed[arrivals.group][arrivals.slots]):
+                self._begun.add(len(self._begun) if arrivals.games is None else int(arrivals.games[row, 0]))
+        if len(self._begun) <= self._episodes:
+            frame = self._envs.call("render")[0]
+            if not isinstance(frame, np.ndarray) or frame.ndim not in (2, 3):
+                raise UserError(
+                    f"{self._name} draws no picture. With render_mode='rgb_array', render() must return one."
+                )
+            # Players want even sides.
+            padding = [(0, size % 2) for size in frame.shape[:2]] + [(0, 0)] * (frame.ndim - 2)
+            self._writer.append_data(np.pad(frame, padding, mode="edge"))
+        return groups

@@ -1,0 +1,1 @@
+"""`rltrain report`: runs grouped by their settings, on one HTML page."""

@@ -1,0 +1,88 @@
+"""rltrain's defaults for Hydra's launchers and for its Optuna sweeper. What the user has set stays."""
+
+import logging
+from collections.abc import Sequence
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from rltrain.config import compose
+from rltrain.errors import UserError, require
+from rltrain.sweeps.folder import Objective
+
+_EXTRAS = {
+    "hydra/launcher=joblib": ("hydra_joblib_launcher", "joblib"),
+    "hydra/launcher=submitit_local": ("hydra_submitit_launcher", "submitit"),
+    "hydra/launcher=submitit_slurm": ("hydra_submitit_launcher", "submitit"),
+    "hydra/sweeper=optuna": ("hydra_optuna_sweeper", "optuna"),
+}
+_REQUEUES = 20
+
+
+def require_extras(overrides: Sequence[str]) -> None:
+    for package, extra in (_EXTRAS[override] for override in overrides if override in _EXTRAS):
+        require(f"hydra_plugins.{package}", extra=extra)
+
+
+def class_name(plugin: DictConfig) -> str:
+    return str(plugin["_target_"]).rpartition(".")[2]
+
+
+def set_up_launcher(config: DictConfig) -> dict[str, str]:
+    """Run as many jobs at once as there are cores for. Returns the environment variables that they need."""
+    launcher, sweeper = config.hydra.launcher, config.hydra.sweeper
+    threads = _largest(config, "threads")
+    # A runner that chooses its own number of workers has at least two.
+    cores_per_job = max(threads, _largest(config, "runner.workers", unset=2 if "workers" in config.runner else 1))
+    environment = {"OMP_NUM_THREADS": str(threads)}  # for an env's own NumPy
+    if class_name(launcher) == "JoblibLauncher":
+        if launcher.n_jobs == -1:
+            launcher.n_jobs = max(1, require("joblib", extra="joblib").cpu_count() // cores_per_job)
+        if launcher.batch_size == "auto":
+            launcher.batch_size = "1"  # after a few finished jobs, joblib would hand one worker all the long ones
+        environment["TQDM_DISABLE"] = "1"  # the jobs' progress bars would overwrite one another
+    elif class_name(launcher) == "LocalLauncher":
+        # submitit starts all the jobs that it is given, and kills them a second after Ctrl-C unless it is deaf to that.
+        if sweeper.get("max_batch_size", 0) is None:
+            sweeper.max_batch_size = max(1, require("joblib", extra="submitit").cpu_count() // cores_per_job)
+        with open_dict(launcher):
+            launcher.setup = ["trap '' INT", *launcher.get("setup", ())]
+    elif class_name(launcher) == "SlurmLauncher":
+        launcher.cpus_per_task = launcher.cpus_per_task or cores_per_job
+        if not any(item.startswith("hydra.launcher.max_num_timeout=") for item in config.hydra.overrides.hydra):
+            launcher.max_num_timeout = launcher.max_num_timeout or _REQUEUES
+    return environment
+
+
+def _largest(config: DictConfig, key: str, *, unset: int = 1) -> int:
+    values = [OmegaConf.select(config, key)]
+    for override in map(compose.parse, config.hydra.overrides.task):
+        if override.key_or_group == key and override.is_discrete_sweep():
+            values += override.sweep_iterator()
+    return max((value for value in values if isinstance(value, int) and value > 0), default=unset)
+
+
+def set_up_search(config: DictConfig, objective: str, *, resuming: bool) -> str:
+    """Returns the objective, with the direction that `hydra.sweeper.direction` may have given it.
+
+    A search is resumed by playing it again: a seeded sampler that meets the same results asks for the same trials.
+    """
+    sweeper, wanted = config.hydra.sweeper, Objective.parse(objective)
+    replayable = sweeper.storage is None and "seed" in sweeper.sampler
+    if resuming and not replayable:
+        raise UserError(
+            "A search with hydra.sweeper.storage, or with a sampler that takes no seed, cannot be resumed as a whole. "
+            "Resume its runs one by one. With a storage, launching it again adds trials to the same study."
+        )
+    if replayable and sweeper.sampler.seed is None:
+        sweeper.sampler.seed = config.seed if isinstance(config.seed, int) else 0
+    if OmegaConf.is_list(sweeper.direction):
+        raise UserError("A search has one objective. Drop hydra.sweeper.direction, and pass objective=NAME or -NAME.")
+    if not isinstance(sweeper.direction, str):  # the sweeper's own default is an enum
+        sweeper.direction = "minimize" if wanted.minimize else "maximize"
+    elif sweeper.direction not in (("minimize",) if wanted.minimize else ("minimize", "maximize")):
+        raise UserError(f"hydra.sweeper.direction={sweeper.direction} does not fit objective={objective}. Drop it.")
+    # The jobs report their own failures, and the table their results.
+    sweeper.max_failure_rate = 1.0
+    logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
+    require("optuna", extra="optuna").logging.set_verbosity(logging.WARNING)
+    return f"-{wanted.metric}" if sweeper.direction == "minimize" else wanted.metric

@@ -1,0 +1,124 @@
+"""A sweep's folder. Jobs may run in other processes or on other machines, so all that they share is on disk."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from rltrain.errors import UserError
+from rltrain.persistence import files
+
+SWEEP_FILE = "sweep.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Objective:
+    metric: str
+    minimize: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Objective":
+        return cls(text.removeprefix("-"), text.startswith("-"))
+
+    def value(self, metrics: dict[str, Any]) -> float | None:
+        value = metrics.get(self.metric)
+        return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+    def rank_key(self, value: float | None) -> float:
+        """Sorts the best first, and a missing value last."""
+        return math.inf if value is None else value if self.minimize else -value
+
+
+@dataclass
+class Plan:
+    """All that is needed to launch the same jobs again."""
+
+    name: str
+    arguments: list[str]
+    cwd: str
+    objective: str = ""
+    search: bool = False
+    """Whether the jobs' settings depend on earlier jobs' results."""
+    changes: list[str] = field(default_factory=list)
+    """What `rltrain resume` has laid over every job."""
+
+
+@dataclass
+class JobRecord:
+    number: int
+    folder: str
+    """Relative to the sweep's, which may move."""
+    overrides: list[str]
+    error: str | None = None
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self._jobs = self.path / ".jobs"
+        self.stop_flag = self._jobs / "stop"
+        """While this file exists, running jobs save and return, and no job starts."""
+
+    def exists(self) -> bool:
+        return (self.path / SWEEP_FILE).is_file()
+
+    def read_plan(self) -> Plan:
+        return _read(self.path / SWEEP_FILE, Plan)
+
+    def write_plan(self, plan: Plan) -> None:
+        _write(self.path / SWEEP_FILE, plan)
+
+    def discard(self) -> None:
+        """Free the folder of a sweep that was refused before its first job."""
+        for name in (SWEEP_FILE, "multirun.yaml"):
+            (self.path / name).unlink(missing_ok=True)
+        shutil.rmtree(self._jobs)
+        with contextlib.suppress(OSError):
+            self.path.rmdir()
+
+    def job(self, number: int) -> JobRecord | None:
+        path = self._jobs / f"{number}.json"
+        return _read(path, JobRecord) if path.exists() else None
+
+    def jobs(self) -> list[JobRecord]:
+        """Those that have started."""
+        return sorted((_read(path, JobRecord) for path in self._jobs.glob("*.json")), key=lambda job: job.number)
+
+    def write_job(self, job: JobRecord) -> None:
+        _write(self._jobs / f"{job.number}.json", job)
+
+    def result(self, job: JobRecord) -> dict[str, Any] | None:
+        path = self.path / job.folder / files.RESULT_FILE
+        return json.loads(path.read_text()) if path.exists() else None
+
+    def lock(self, name: int | str) -> filelock.BaseFileLock:
+        """Held by a job, or the launcher, while it runs. A process never waits for itself."""
+        self._jobs.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(self._jobs / f"{name}.lock", is_singleton=True)
+
+    def wait_for_running_jobs(self) -> None:
+        for job in self.jobs():
+            with self.lock(job.number):
+                pass
+
+
+def _write(path: Path, record: Any) -> None:
+    files.write_json(path, {"format_version": FORMAT_VERSION} | dataclasses.asdict(record))
+
+
+def _read(path: Path, record_class: Any) -> Any:
+    try:
+        values = json.loads(path.read_text())
+        found = values.pop("format_version")
+        if found <= FORMAT_VERSION:
+            return record_class(**values)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{path} is damaged, or rltrain did not write it. Each run still resumes alone.") from None
+    raise UserError(f"{path} has format version {found}, and this rltrain reads up to {FORMAT_VERSION}. Upgrade it.")

@@ -1,0 +1,110 @@
+"""One job of a sweep. It starts, resumes or merely reads its run, so launching it twice does no harm."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from rltrain.config import typed
+from rltrain.config.overriding import with_overrides
+from rltrain.errors import UserError, unknown
+from rltrain.persistence.files import CONFIG_FILE
+from rltrain.sweeps.folder import JobRecord, Objective, Plan, SweepFolder
+
+_log = logging.getLogger("rltrain")
+
+
+def run_job(composed: DictConfig, sweep: SweepFolder, *, in_worker: bool) -> float | None:
+    """The objective, or `None` for a job that failed or was stopped. A failure is recorded and not raised."""
+    settings, plan = HydraConfig.get(), sweep.read_plan()
+    folder = os.path.relpath(Path(settings.runtime.output_dir).resolve(), sweep.path)
+    job = JobRecord(int(settings.job.num), folder, list(settings.overrides.task))
+    if in_worker:
+        # The launching process answers Ctrl-C. A worker that died of it would take the others along, unsaved.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with sweep.lock(job.number):
+        if sweep.stop_flag.exists():
+            return None
+        earlier = sweep.job(job.number)
+        if earlier and earlier.overrides != job.overrides:
+            sweep.stop_flag.touch()
+            _log.error("Job %d was %s, and would now be %s.", job.number, earlier.overrides, job.overrides)
+            return None
+        if earlier and earlier.error and plan.search:
+            return None  # another outcome would change the trials that followed it
+        sweep.write_job(job)
+        try:
+            return _objective(_train(composed, job, sweep, plan), sweep, plan)
+        except KeyboardInterrupt:
+            if not in_worker:
+                raise
+        except UserError as error:
+            job.error = str(error)
+            _log.error("Job %d failed: %s", job.number, error)
+        except Exception as error:
+            job.error = traceback.format_exception_only(error)[-1].strip()
+            _log.error("Job %d failed:\n%s", job.number, traceback.format_exc().rstrip())
+        sweep.write_job(job)
+    return None
+
+
+def _train(composed: DictConfig, job: JobRecord, sweep: SweepFolder, plan: Plan) -> dict[str, Any]:
+    directory = sweep.path / job.folder
+    for other in sweep.jobs() if (directory / CONFIG_FILE).exists() else ():
+        if other.folder == job.folder and other.overrides != job.overrides and not other.error:
+            raise UserError(f"Job {other.number} has the same folder. Put ${{hydra.job.num}} in hydra.sweep.subdir.")
+    if not plan.changes and (result := sweep.result(job)):
+        return result
+    with _requeue_after_saving() as requeue_is_due:
+        from rltrain import training
+        from rltrain.sweeps.stopping import StopWhen
+
+        callbacks = [StopWhen(lambda: requeue_is_due() or sweep.stop_flag.exists())]
+        _log.info("Job %d: %s", job.number, " ".join(job.overrides))
+        if (directory / CONFIG_FILE).exists():
+            return training.resume(directory, plan.changes, callbacks=callbacks).metrics
+        config = typed.from_composed(composed)
+        config = with_overrides(typed.to_dict(config), plan.changes) if plan.changes else config
+        config = dataclasses.replace(config, threads=config.threads or 1)
+        overrides = job.overrides + plan.changes
+        return training.start(config, directory, overrides=overrides, sweep=plan.name, callbacks=callbacks).metrics
+
+
+def _objective(result: dict[str, Any], sweep: SweepFolder, plan: Plan) -> float | None:
+    """A grid can do without an evaluation, which leaves that metric empty. A search cannot."""
+    objective = Objective.parse(plan.objective)
+    logged = [name for name, value in result.items() if isinstance(value, int | float)]
+    if objective.metric in logged or (objective.metric in result and not plan.search):
+        return objective.value(result)
+    if plan.search and all(objective.value(sweep.result(job) or {}) is None for job in sweep.jobs()):
+        sweep.stop_flag.touch()  # it would go on blind
+    if objective.metric in result:
+        raise UserError(f"This run has no {objective.metric}. Turn evaluation on, or choose another objective.")
+    fix = "" if plan.search else " To rank by another, resume the sweep with objective=NAME."
+    raise unknown("objective", objective.metric, logged, hint=f"A run's result.json lists its metrics.{fix}")
+
+
+@contextlib.contextmanager
+def _requeue_after_saving() -> Iterator[Callable[[], bool]]:
+    """submitit's handler of SIGUSR2 requeues the job and exits on the spot. Hold it back until the run is saved."""
+    if not hasattr(signal, "SIGUSR2") or not callable(requeue := signal.getsignal(signal.SIGUSR2)):
+        yield lambda: False
+        return
+    received: list[int] = []
+    signal.signal(signal.SIGUSR2, lambda number, frame: received.append(number))
+    try:
+        yield lambda: bool(received)
+    except (KeyboardInterrupt, SystemExit):
+        if received:
+            requeue(signal.SIGUSR2, None)
+        raise
+    finally:
+        signal.signal(signal.SIGUSR2, requeue)

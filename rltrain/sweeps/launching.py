@@ -1,0 +1,108 @@
+"""A sweep, seen from the process that launches it: from its plan to its table."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import shlex
+import signal
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+from hydra.core.utils import env_override
+from omegaconf import DictConfig
+
+from rltrain.config import compose
+from rltrain.errors import UserError
+from rltrain.sweeps import backends, table
+from rltrain.sweeps.folder import Objective, Plan, SweepFolder
+
+_log = logging.getLogger("rltrain")
+
+
+@contextlib.contextmanager
+def launched(config: DictConfig, arguments: list[str], resumed: Plan | None) -> Iterator[SweepFolder]:
+    """Hydra runs the jobs inside this block. `config` is what it is about to build its sweeper and launcher from."""
+    sweep = SweepFolder(Path(config.hydra.sweep.dir))
+    if sweep.exists() and not resumed:
+        raise UserError(
+            f"{sweep.path} already holds a sweep. Continue it with `{_resume_command(sweep)}`, "
+            "or choose another hydra.sweep.dir."
+        )
+    plan = _plan(config, arguments, resumed)
+    on_cluster = backends.class_name(config.hydra.launcher) == "SlurmLauncher"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(env_override(backends.set_up_launcher(config)))
+        try:
+            stack.enter_context(sweep.lock("launcher").acquire(blocking=False))
+        except filelock.Timeout:
+            raise UserError(f"Another process is running the sweep in {sweep.path}. Stop it first.") from None
+        sweep.stop_flag.unlink(missing_ok=True)
+        sweep.write_plan(plan)
+        if not on_cluster:
+            stack.enter_context(_stopping_jobs_on_signals(sweep))
+        try:
+            yield sweep
+        except Exception:
+            # A sweeper has nothing to conclude from jobs that all failed, and those have said why.
+            if not sweep.jobs() or not all(job.error for job in sweep.jobs()):
+                raise
+        except BaseException:
+            if on_cluster:
+                _log.warning("The jobs that were submitted go on. scancel ends them.")
+            raise
+        finally:
+            _conclude(sweep, plan, resumed)
+    failed = sum(bool(job.error) for job in sweep.jobs())
+    if failed or sweep.stop_flag.exists():
+        stopped = "The sweep was stopped early, and " if sweep.stop_flag.exists() else ""
+        raise UserError(f"{stopped}{failed} of {len(sweep.jobs())} jobs failed.")
+
+
+def _plan(config: DictConfig, arguments: list[str], resumed: Plan | None) -> Plan:
+    plan = resumed or Plan(f"{time.strftime('%Y-%m-%d-%H-%M-%S')}-{uuid.uuid4().hex[:4]}", arguments, os.getcwd())
+    objective = plan.objective or str(config.objective)
+    for override in map(compose.parse, config.hydra.overrides.task):
+        if override.key_or_group == "objective" and override.is_sweep_override():
+            raise UserError(f"A sweep has one objective, so {override.input_line} cannot work. Name one metric.")
+    search = backends.class_name(config.hydra.sweeper) == "OptunaSweeper"
+    if search:
+        objective = backends.set_up_search(config, objective, resuming=bool(resumed))
+    return dataclasses.replace(plan, objective=objective, search=search)
+
+
+def _conclude(sweep: SweepFolder, plan: Plan, resumed: Plan | None) -> None:
+    if not sweep.jobs():
+        if not resumed:
+            sweep.discard()
+        return
+    print(f"\n{table.ranking(sweep, Objective.parse(plan.objective))}\n\nSaved in {sweep.path}", flush=True)
+    if sweep.stop_flag.exists() or not all(job.error or sweep.result(job) for job in sweep.jobs()):
+        _log.warning("Continue the sweep with: %s", _resume_command(sweep))
+
+
+def _resume_command(sweep: SweepFolder) -> str:
+    return shlex.join(["rltrain", "resume", str(sweep.path)])
+
+
+@contextlib.contextmanager
+def _stopping_jobs_on_signals(sweep: SweepFolder) -> Iterator[None]:
+    """joblib kills its workers as soon as an exception reaches it, so the jobs must have saved by then."""
+
+    def on_signal(number: int, frame: Any) -> None:
+        if not sweep.stop_flag.exists():
+            sweep.stop_flag.touch()
+            _log.warning("Waiting for the running jobs to save. Interrupt again to quit now.")
+            sweep.wait_for_running_jobs()
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    previous = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,22 @@
+"""Lets something other than a signal end a job as Ctrl-C would: saved, and not finished."""
+
+import signal
+import time
+from collections.abc import Callable
+
+from rltrain.protocols import Callback
+from rltrain.run import Run
+
+_POLL_SECONDS = 0.2  # an iteration can be a single env step, and the question may go to a network disk
+
+
+class StopWhen(Callback):
+    def __init__(self, is_due: Callable[[], bool]) -> None:
+        super().__init__()
+        self._is_due, self._next_poll = is_due, 0.0
+
+    def on_iteration_end(self, run: Run) -> None:
+        if (now := time.monotonic()) >= self._next_poll:
+            self._next_poll = now + _POLL_SECONDS
+            if self._is_due() and not run.stop_reason:
+                signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,107 @@
+"""What every kind of part must pass: a short run that ends the same when it is killed and resumed."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from rltrain import training
+from rltrain.config import compose, typed
+from rltrain.config.schema import Config
+from rltrain.protocols import Callback
+from rltrain.run import Run
+from rltrain.saved_run import SavedRun
+from rltrain.testing.probe import Probe
+from rltrain.trees import Tree, leaves, tree_map
+
+_BASE = [f"env.id={Probe.__module__}:Probe", "compile=false", "threads=1", "logger=[]", "eval.episodes=1"]
+_LEARNING_ITERATIONS = 4
+_MOST_STEPS = 200_000
+
+
+def expect(condition: object, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
+def same(first: Tree, second: Tree, *, tolerance: float = 0.0) -> bool:
+    def close(a: Any, b: Any) -> bool:
+        return np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+    try:
+        return all(leaves(tree_map(close, first, second)))
+    except LookupError:  # `second` may have more entries than `first`, but not fewer
+        return False
+
+
+def configured(overrides: Sequence[str]) -> Config:
+    return typed.from_composed(compose.compose([*_BASE, *overrides]))
+
+
+def small(overrides: Sequence[str]) -> list[str]:
+    """With small fragments and batches, where the selected parts have such settings and the caller left them."""
+    config = configured(overrides)
+    sizes = {"runner.num_envs": 2, "runner.fragment_length": 32, "algorithm.batch_size": 64}
+    known = [key for key in sizes if hasattr(getattr(config, key.split(".")[0]).config, key.split(".")[1])]
+    return [*(f"{key}={sizes[key]}" for key in known), *overrides]
+
+
+class _KilledError(Exception):
+    pass
+
+
+class _Script(Callback):
+    """Ends the run after a few iterations with updates. If it `kills`, it does so half way, just after a checkpoint."""
+
+    def __init__(self, *, kills: bool = False) -> None:
+        super().__init__()
+        self._kills, self._iterations = kills, 0
+
+    def on_iteration_end(self, run: Run) -> None:
+        self._iterations += run.updates > 0
+        if self._kills and self._iterations == _LEARNING_ITERATIONS // 2:
+            run.config.checkpoint.every_seconds = 0
+        elif self._kills and self._iterations > _LEARNING_ITERATIONS // 2:
+            raise _KilledError
+        elif self._iterations == _LEARNING_ITERATIONS:
+            run.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"iterations": self._iterations}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._iterations = state["iterations"]
+
+
+@contextlib.contextmanager
+def trial(overrides: Sequence[str], *, watch: Callback | None = None) -> Iterator[SavedRun]:
+    """The run that was never stopped, which `watch` has seen."""
+    with tempfile.TemporaryDirectory() as root:
+
+        def train(name: str, *callbacks: Callback) -> training.Result:
+            folder = QuotedString(str(Path(root, name)), Quote.single).with_quotes()
+            settings = [*_BASE, f"stop.env_steps={_MOST_STEPS}", *small(overrides), f"hydra.run.dir={folder}"]
+            return training.train(settings, callbacks=callbacks)
+
+        result = train("whole", _Script(), *([watch] if watch else []))
+        expect(result.updates, f"There was no update in {result.env_steps} env steps.")
+        with contextlib.suppress(_KilledError):
+            train("killed", _Script(kills=True))
+        training.resume(Path(root, "killed"), callbacks=[_Script()])
+        whole, resumed = SavedRun(Path(root, "whole")), SavedRun(Path(root, "killed"))
+        expect(
+            same(_tensors(whole), _tensors(resumed)),
+            "A run that was killed and resumed ended with other weights than one that never stopped. Put all state, "
+            "random generators included, in state_dict or in registered buffers, and derive every seed from the run's.",
+        )
+        yield whole
+
+
+def _tensors(run: SavedRun) -> dict[str, torch.Tensor]:
+    (module,) = run.modules.values()
+    return {name: value for name, value in module.state_dict().items() if isinstance(value, torch.Tensor)}
