@@ -213,6 +213,7 @@ class Run:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in _COUNTERS:
             setattr(self, name, state["counters"][name.lstrip("_")])
+        self._runner.load_state_dict(state["runner"])
         self.timers, self._logged.totals = state["timers"], state["logged"]
         for parts, key in (
             (self._windows, "windows"),
@@ -222,7 +223,6 @@ class Run:
             for name, part in parts.items():
                 if name in state[key]:  # a resumed run may gain a callback
                     part.load_state_dict(state[key][name])
-        self._runner.load_state_dict(state["runner"])
 
     def _named_callbacks(self) -> dict[str, Callback]:
         names = [type(callback).__name__ for callback in self._callbacks]

@@ -27,7 +27,7 @@ def test_the_step_matches_torch_optim(device, compile):
     hidden = [nn.Linear(4, 256), nn.Tanh(), nn.Linear(256, 128), nn.Tanh(), nn.Linear(128, 24, bias=False)]
     network = nn.Sequential(*hidden, nn.BatchNorm1d(24), nn.Linear(24, 2)).to(device)
     offset = nn.Parameter(torch.zeros(2, device=device))
-    plain, plain_offset, plain_target = copy.deepcopy((network, offset, network))
+    plain, plain_offset, plain_target = map(copy.deepcopy, (network, offset, network))
     lr, target = torch.tensor(0.01, device=device), Target(network)
 
     def fit(network, batch):

@@ -62,7 +62,7 @@ def test_each_algorithm_plays_only_legal_moves(train, algorithm, model):
 
 
 def test_policies_can_differ_in_algorithm_or_be_random_frozen_or_loaded(train):
-    overrides = f"policies.b.overrides={[*REPLAY, 'model.hidden=[6]']}"
+    overrides = f"policies.b.overrides={['algorithm.learning_starts=2', 'model.hidden=[6]']}"
     mapping = ["policies.a.agents=[p0]", "policies.b.agents=[p1]", "policies.b.algorithm=dqn", overrides]
     mapping += ["policies.p2.frozen=true", "policies.rest.agents=['*']", "policies.rest.algorithm=random"]
     keep = Keep()

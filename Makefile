@@ -1,0 +1,30 @@
+# Each target sets up what it needs in .venv, with the versions in constraints.txt.
+PYTHON ?= python3
+INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: run test lint bench
+
+run: .venv/installed
+	.venv/bin/rltrain $(ARGS)
+
+test: .venv/installed-dev
+	.venv/bin/pytest --numprocesses 2 $(ARGS)
+
+lint: .venv/installed-dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+bench: .venv/installed-dev
+	.venv/bin/python benchmarks/run.py $(ARGS)
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | .venv/bin/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt plugins/rltrain-td3/pyproject.toml | .venv/bin/python
+	$(INSTALL) --editable ".[dev]" --editable plugins/rltrain-td3
+	touch $@ .venv/installed
