@@ -4,22 +4,25 @@ import functools
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rltrain.config.dataset import DatasetConfig
 from rltrain.config.fields import check_ranges
 from rltrain.datasets.assembly import Assembler, Rows, select
-from rltrain.datasets.checks import checked_rows, shapes
+from rltrain.datasets.checks import Checker, shapes
 from rltrain.datasets.columns import Layout
 from rltrain.datasets.files import abridged, naming_damage, open_tables
 from rltrain.datasets.summary import Summary
 from rltrain.datasets.table import BLOCK_BYTES, Block, Table
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError
-from rltrain.spaces import Spaces
-from rltrain.trees import leaves, tree_map
+from rltrain.trees import Tree, leaves, tree_map
+
+if TYPE_CHECKING:
+    from rltrain.spaces import Spaces
 
 log = logging.getLogger("rltrain")
 
@@ -27,12 +30,25 @@ _MOST_BLOCKS = 2000  # of small blocks, the Python objects outweigh the values
 
 
 def read_dataset(
-    path: str | os.PathLike[str], *, spaces: Spaces | None = None, plugins: Sequence[str] = (), **settings: Any
+    path: str | os.PathLike[str], *, spaces: "Spaces | None" = None, plugins: Sequence[str] = (), **settings: Any
 ) -> Episodes:
     """Logged episodes, with actions in the env's units. The settings are the `dataset.*` keys, such as `time_limit`."""
     config = DatasetConfig(path=os.fspath(path), **settings)
     check_ranges(config, "dataset.")
-    return Episodes.concatenate(Dataset(config, spaces=spaces, plugins=plugins).survey(Summary()))
+    columns: dict[str, Tree] = {}
+    outlines = []
+    for piece in Dataset(config, spaces=spaces, plugins=plugins).survey(Summary()):
+        columns = tree_map(_extended, columns, piece.columns) if columns else tree_map(np.copy, piece.columns)
+        outlines.append(replace(piece, columns={}))
+    return replace(Episodes.concatenate(outlines), columns=columns)
+
+
+def _extended(column: np.ndarray, more: np.ndarray) -> np.ndarray:
+    """Grown in place, since joining all pieces at the end would hold the data twice."""
+    column = column.astype(np.result_type(column, more), copy=False)
+    column.resize((len(column) + len(more), *column.shape[1:]), refcheck=False)
+    column[-len(more) :] = more
+    return column
 
 
 class Dataset:
@@ -42,7 +58,7 @@ class Dataset:
         self,
         config: DatasetConfig,
         *,
-        spaces: Spaces | None = None,
+        spaces: "Spaces | None" = None,
         time_limit: int | None = None,
         plugins: Sequence[str] = (),
     ) -> None:
@@ -105,7 +121,12 @@ class Dataset:
         expected = None
         for file, (table, layout) in enumerate(zip(self._tables, self._layouts, strict=True)):
             for block in _blocks(table, layout.names, layout.labels):
-                rows = checked_rows(table, layout, block, self.spaces)
+                checker = Checker(table, layout, block)
+                rows = checker.rows()
+                if self.spaces:
+                    from rltrain.datasets.fitting import fit_to_spaces  # it imports torch
+
+                    rows = fit_to_spaces(checker, rows, self.spaces)
                 found = {role: shapes(rows[role]) for role in ("obs", "actions")}
                 if found != (expected := expected or found):
                     raise table.error(f"the shapes are {found}, but in earlier rows {expected}.", block.places[0])
@@ -115,7 +136,8 @@ class Dataset:
 
     def _last_places(self, file: int, numbers: "_EpisodeNumbers") -> dict[int, int]:
         """Where each episode's last row in a file is. Rows may come in any order, so only reading ahead can tell."""
-        labels, last = self._layouts[file].labels, {}
+        labels = self._layouts[file].labels
+        last: dict[int, int] = {}
         for block in _blocks(self._tables[file], labels, labels):
             last.update(zip(numbers(block.columns[labels[0]].ravel()).tolist(), block.places.tolist(), strict=False))
         return last

@@ -49,7 +49,7 @@ class Feed:
             self._kept.append(piece)
             if self.summary.bytes > _KEPT_BYTES:
                 self._kept.clear()
-        self.spaces: Spaces = self._dataset.spaces or self.summary.spaces(config.dataset)
+        self.spaces: Spaces = self._dataset.spaces or Spaces(*self.summary.spaces(config.dataset))
         if self._dataset.spaces is None:
             log.info(
                 "Action space: %s. To set it, pass env.id, dataset.actions or dataset.action_bounds.",

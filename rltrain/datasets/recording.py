@@ -97,7 +97,7 @@ def _play(
     horizon = evaluation.horizon or getattr(run.config.runner.config, "horizon", None)
     settings = SamplerSettings(num_envs=min(evaluation.num_envs, count), explore=explore, horizon=horizon)
     sampler = Sampler(source, run.modules, run.lineup, settings, module.accelerator)
-    chunks: dict[int, list[Any]] = defaultdict(list)
+    chunks: dict[Any, list[Any]] = defaultdict(list)
     try:
         sampler.reset(seed)
         left = count

@@ -9,7 +9,6 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space, Tuple
 from rltrain.config.dataset import DatasetConfig
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError
-from rltrain.spaces import Spaces
 from rltrain.trees import Tree, leaves, tree_map
 
 _MOST_GUESSED_CHOICES = 1000
@@ -59,9 +58,10 @@ class Summary:
             f"({self.terminations:,} terminated, {count - self.terminations:,} truncated)"
         )
 
-    def spaces(self, config: DatasetConfig) -> Spaces:
+    def spaces(self, config: DatasetConfig) -> tuple[Space, Space]:
+        """Of the observations and of the actions."""
         action_space = _space_of(self._actions, lambda extent: _action_space(extent, config))
-        return Spaces(_space_of(self._obs, _observation_space), action_space)
+        return _space_of(self._obs, _observation_space), action_space
 
 
 def _space_of(tree: Tree, leaf_space: Callable[..., Space]) -> Space:

@@ -2,14 +2,16 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from rltrain.config.dataset import DatasetConfig
 from rltrain.errors import UserError
-from rltrain.spaces import Spaces
 from rltrain.trees import Tree
+
+if TYPE_CHECKING:  # rltrain.spaces imports torch, which takes longer than reading a million steps
+    from rltrain.spaces import Spaces
 
 BLOCK_BYTES = 1 << 22
 """About how much of a file to hold at once."""
@@ -31,7 +33,7 @@ class Table:
     """What the decoder raises on a broken file."""
     names: Sequence[str]
     """The file's columns, which `__init__` must set. `a/b` is the entry `b` of a Dict `a`."""
-    spaces: Spaces | None = None
+    spaces: "Spaces | None" = None
     """Set by formats that store them."""
 
     def __init__(self, config: DatasetConfig, path: Path) -> None:

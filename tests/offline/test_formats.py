@@ -63,6 +63,20 @@ def test_a_mark_that_may_group_thousands_needs_a_setting(tmp_path):
         read_dataset(path)
 
 
+def test_an_accountants_negative_is_not_read_as_a_list(tmp_path):
+    (tmp_path / "log.csv").write_text("obs,action,reward,done\n1,0,(0.5),1\n")
+    with pytest.raises(UserError, match=r"row 2: 'reward' .*not a number"):
+        read_dataset(tmp_path / "log.csv")
+
+
+def test_text_in_a_batch_is_named_by_its_row(tmp_path):
+    (tmp_path / "log.json").write_text(
+        json.dumps({"obs": [1, "n/a"], "actions": [0, 0], "rewards": [0, 0], "dones": [0, 1]})
+    )
+    with pytest.raises(UserError, match=r"line 1, row 1 .*n/a"):
+        read_dataset(tmp_path / "log.json")
+
+
 def test_another_encoding_needs_a_setting(tmp_path):
     path = tmp_path / "log.csv"
     path.write_text("Größe,action,reward,done\n3,0,1,1\n", "cp1252")

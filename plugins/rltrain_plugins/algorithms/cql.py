@@ -122,8 +122,8 @@ class DiscreteCQL(DQN):
         if config.lagrangian:
             raise UserError("algorithm.lagrangian=true is for continuous actions. Set algorithm.min_q_weight instead.")
         shared = {name: value for name, value in vars(config).items() if name in vars(DQNConfig())}
-        own = {"lr": config.critic_lr, "double": True, "target_every": 1, "epsilon_final": config.epsilon}
-        super().__init__(DQNConfig(**shared | own), setup)
+        shared |= {"lr": config.critic_lr, "double": True, "target_every": 1, "epsilon_final": config.epsilon}
+        super().__init__(DQNConfig(**shared), setup)
         self.temperature = config.temperature
         self.min_q_weight = setup.hyperparameter("min_q_weight", config.min_q_weight)
 

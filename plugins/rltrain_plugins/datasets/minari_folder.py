@@ -10,7 +10,6 @@ from rltrain import UserError
 from rltrain.config.dataset import DatasetConfig
 from rltrain.datasets import Block, Table
 from rltrain.errors import require
-from rltrain.spaces import Spaces
 from rltrain.trees import leaves, tree_map
 
 MAIN_FILE = "main_data.hdf5"
@@ -30,6 +29,8 @@ class MinariTable(Table):
     damage = (*Table.damage, KeyError, AssertionError)
 
     def __init__(self, config: DatasetConfig, path: Path) -> None:
+        from rltrain.spaces import Spaces  # here, since it imports torch and every reader is asked about every file
+
         super().__init__(config, path)
         folder = _data_folder(path)
         if folder is None:

@@ -57,14 +57,14 @@ class RllibTable(Table):
 
     def blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Block]:
         for number, batch in self._batches():
-            columns = {name: self._column(batch, name, number) for name in names}
+            columns = {name: self._column(batch, name, number, text=name in labels) for name in names}
             for name in labels if "agent_index" in batch else ():
                 agents = self._column(batch, "agent_index", number).tolist()  # the agents of a game share its id
                 columns[name] = np.array([f"{a} {b}" for a, b in zip(columns[name].tolist(), agents, strict=False)])
             ((count, _),) = Counter(map(len, columns.values())).most_common(1)
             yield Block(columns, number * _LINE + np.arange(max(count, 1) if any(map(len, columns.values())) else 0))
 
-    def _column(self, batch: dict[str, Any], name: str, line: int) -> np.ndarray:
+    def _column(self, batch: dict[str, Any], name: str, line: int, *, text: bool = False) -> np.ndarray:
         values = batch.get(name)
         if isinstance(values, str):
             array = _unpack(values)
@@ -76,9 +76,9 @@ class RllibTable(Table):
             return array
         if not isinstance(values, list):
             raise self.error(f"on line {line}, the column '{name}' is missing or is not a list.")
-        array = _regular(values)
+        array = _regular(values, text)
         if array is None:
-            rows = [None if (row := _regular(value)) is None else row.shape for value in values]
+            rows = [None if (row := _regular(value, text)) is None else row.shape for value in values]
             usual = Counter(shape for shape in rows if shape is not None).most_common(1)
             odd = next((i for i, shape in enumerate(rows) if not usual or shape != usual[0][0]), 0)
             problem = f"'{name}' holds {json.dumps(values[odd]):.80}, and not numbers in the shape of the other rows."
@@ -86,13 +86,13 @@ class RllibTable(Table):
         return array
 
 
-def _regular(values: Any) -> np.ndarray | None:
-    """The values as an array, unless they are ragged or hold nulls or objects."""
+def _regular(values: Any, text: bool) -> np.ndarray | None:
+    """The values as an array, unless they are ragged or hold nulls, objects or unwanted text."""
     try:
         array = np.array(values)
     except ValueError:
         return None
-    return None if array.dtype.hasobject else array
+    return None if array.dtype.hasobject or (array.dtype.kind == "U" and not text) else array
 
 
 def _unpack(text: str) -> np.ndarray | None:

@@ -95,7 +95,7 @@ class CsvTable(Table):
                 marks = re.findall("[.,]", cell)
                 if not marks:
                     continue
-                if cell[0] in "[(" or (marks == ["."] and self._delimiter == ","):
+                if cell[0] == "[" or (marks == ["."] and self._delimiter == ","):
                     return "."
                 if not _THOUSANDS[marks[-1]].fullmatch(cell):
                     return marks[-1]
@@ -112,7 +112,7 @@ class CsvTable(Table):
         return np.array(labels)
 
     def _numbers(self, name: str, cells: Sequence[str], places: Sequence[int]) -> np.ndarray:
-        if cells[0].lstrip().startswith(("[", "(")):
+        if cells[0].lstrip().startswith("["):
             return self._vectors(name, cells, places)
         try:
             if self._decimal == "," and "." in "".join(cells):
@@ -141,9 +141,9 @@ class CsvTable(Table):
 
     def _vectors(self, name: str, cells: Sequence[str], places: Sequence[int]) -> np.ndarray:
         """Cells such as `[0.5, 1]` or `[0.5 1]`, as Python prints lists and arrays."""
-        rows = [re.findall(r"[^\s,\[\]()]+", cell) for cell in cells]
+        rows = [re.findall(r"[^\s,\[\]]+", cell) for cell in cells]
         for cell, row, place in zip(cells, rows, places, strict=True):
-            if len(row) != len(rows[0]) or not row or not cell.rstrip().endswith(("]", ")")):
+            if len(row) != len(rows[0]) or not row or not cell.rstrip().endswith("]"):
                 raise self.error(f"'{name}' holds {cell!r}, and not a list of {len(rows[0])} numbers.", place)
         if self._decimal == ",":
             raise self.error(f"'{name}' holds lists, which cannot have decimal commas. Give each entry a column.")

@@ -1,0 +1,59 @@
+"""Puts logged values into the shapes and dtypes of spaces, and refuses those that do not fit."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from rltrain.datasets.checks import Checker, shapes
+from rltrain.spaces import MASK, Spaces, categories, space_tree
+from rltrain.trees import Tree
+
+_ROUNDING = 1e-3  # of a bound's size: a log with few digits may hold 3.142 where the bound is pi
+
+
+def fit_to_spaces(checker: Checker, rows: dict[str, Tree], spaces: Spaces) -> dict[str, Tree]:
+    wanted = {"obs": spaces.observation, "actions": spaces.action, "next_obs": spaces.observation}
+    return rows | {
+        role: _fitted(checker, role, space_tree(wanted[role]), rows[role]) for role in wanted if role in rows
+    }
+
+
+def _fitted(checker: Checker, role: str, space: Tree, values: Tree) -> Tree:
+    if isinstance(space, dict) and isinstance(values, dict) and space.keys() <= values.keys():
+        return {key: _fitted(checker, role, part, values[key]) for key, part in space.items()}
+    if isinstance(space, tuple) and isinstance(values, tuple) and len(space) == len(values):
+        return tuple(_fitted(checker, role, *pair) for pair in zip(space, values, strict=True))
+    if isinstance(values, np.ndarray) and not isinstance(space, dict | tuple):
+        shape, wanted = values.shape[1:], space.shape
+        flat = len(shape) <= 1 and math.prod(shape) == math.prod(wanted)
+        if flat or [n for n in shape if n != 1] == [n for n in wanted if n != 1]:
+            return _in_range(checker, role, space, values.reshape(-1, *wanted)).astype(space.dtype, copy=False)
+    maskless = isinstance(space, dict) and MASK in space
+    raise checker.table.error(
+        f"{checker.columns(role)} has shape {shapes(values)}, which does not fit the space {space}. "
+        + ("If the data has no action masks, pass env.info_mask=false." if maskless else "Check env.id."),
+        checker.places[0],
+    )
+
+
+def _in_range(checker: Checker, role: str, space: Any, values: np.ndarray) -> np.ndarray:
+    subject, outside = checker.columns(role), f"which is outside the space {space}."
+    if np.dtype(space.dtype).kind != "f":
+        if isinstance(space, Box):
+            low, high = space.low, space.high
+        else:
+            counts, low = categories(space)
+            high = low + counts - 1
+        bad = (values < low) | (values > high)
+        if values.dtype.kind == "f":
+            bad |= values != np.rint(values)
+        checker.refuse(bad, values, subject, f"{outside} Check env.id.")
+        return values
+    if checker.table.config.check_bounds and (space.bounded_below | space.bounded_above).any():
+        low, high = (bound.astype(np.float64) for bound in (space.low, space.high))
+        bad = (values < low - _ROUNDING * np.abs(low)) | (values > high + _ROUNDING * np.abs(high))
+        remedy = "clip such actions" if role == "actions" else "accept such observations"
+        checker.refuse(bad, values, subject, f"{outside} Check env.id, or {remedy} with dataset.check_bounds=false.")
+    return values
