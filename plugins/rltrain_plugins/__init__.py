@@ -17,7 +17,7 @@ def rltrain_register(register: Register) -> None:
     add("algorithm", "ppo", "ppo", "PPO", "PPOConfig", needs=[FRESH, ENV], usual={"model.init": "orthogonal"})
     off_policy = {"needs": [REPLAY], "brings": {"buffer": "uniform"}}
     wide = {"model.hidden": [256, 256], "model.activation": "relu", "runner.num_envs": 1}
-    dqn = wide | {"runner.fragment_length": 16, "stop.default_steps": 50_000}
+    dqn = wide | {"runner.fragment_length": 16, "buffer.n_step": 3, "stop.default_steps": 50_000}
     add("algorithm", "dqn", "dqn", "DQN", "DQNConfig", actions=["Discrete"], usual=dqn, **off_policy)
     sac = wide | {"runner.fragment_length": 1, "stop.default_steps": 20_000}
     add("algorithm", "sac", "sac", "SAC", "SACConfig", actions=["bounded Box", "Discrete"], usual=sac, **off_policy)
@@ -43,7 +43,7 @@ def rltrain_register(register: Register) -> None:
     add("model", "gtrxl", "gtrxl", "GTrXL", "GTrXLConfig", needs=[SEQUENCES])
 
     add("env", "gymnasium", "gymnasium_source", "gymnasium_source", "GymnasiumConfig")
-    atari = {"model.hidden": [], "stop.default_steps": 2_000_000, "ppo.lr": 4e-4, "ppo.epochs": 4, "ppo.entropy": 0.01}
+    atari = {"model.hidden": [], "stop.default_steps": 2_000_000, "ppo.lr": 4e-4, "ppo.entropy": 0.01}
     add(
         "env",
         "atari",

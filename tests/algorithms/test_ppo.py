@@ -105,7 +105,7 @@ def test_the_actor_finds_the_known_action(train, continuous):
 
 def test_the_kl_stop_ends_an_iteration(train):
     full, stopped = (train("stop.env_steps=1", "algorithm.lr=0.01", f"algorithm.target_kl={kl}") for kl in (1e9, 1e-4))
-    assert (full.updates, stopped.updates) == (32, 2)
+    assert (full.updates, stopped.updates) == (16, 2)
 
 
 def test_schedules_follow_the_budget(train, rows):
@@ -116,13 +116,13 @@ def test_schedules_follow_the_budget(train, rows):
         "metrics.every_steps=1",
     ]
     logged = rows(train("stop.env_steps=100", *overrides).run_dir)
-    assert [row["lr"] for row in logged] == pytest.approx([7.5e-4, 5e-4, 2.5e-4, 0])
+    assert [row["lr"] for row in logged] == pytest.approx([1.5e-3, 1e-3, 5e-4, 0])
     assert [row["clip"] for row in logged] == pytest.approx([0.1707, 0.1, 0.0293, 0], abs=1e-4)
 
 
 def test_no_schedule_decays_in_a_run_without_a_budget(train):
     result = train("stop.episode_return=30", "stop.default_steps=1")
-    assert (result.stop_reason, result.metrics["lr"]) == ("episode_return", 1e-3)
+    assert (result.stop_reason, result.metrics["lr"]) == ("episode_return", 2e-3)
 
 
 def test_a_nan_loss_is_named(train):

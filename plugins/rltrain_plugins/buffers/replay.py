@@ -30,9 +30,11 @@ _STORAGES = ("memory", "disk")
 @dataclass(kw_only=True)
 class ReplayConfig:
     capacity: int = setting(1_000_000, "Steps that can be sampled, summed over all envs.", at_least=1)
-    n_step: int = setting(1, "Rewards summed before the target bootstraps.", at_least=1)
+    n_step: int = setting(1, "Rewards summed before the target bootstraps.", at_least=1, usual="buffer.n_step")
     storage: str = setting("memory", "With disk, rows live in a memory-mapped file.", choices=_STORAGES)
-    directory: str | None = setting(None, "Where storage=disk puts its file. By default, the temporary directory.")
+    directory: str | None = setting(
+        None, "Where storage=disk puts its file. By default, the temporary directory.", path=True
+    )
 
 
 _DEFAULT = ReplayConfig()
