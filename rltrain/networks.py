@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from gymnasium.spaces import Space
@@ -80,6 +80,10 @@ class Model:
         raise NotImplementedError
 
 
+def _width(layers: nn.Module) -> int:
+    return cast(int, layers.width)
+
+
 def _precision(bf16: bool, like: nn.Module) -> contextlib.AbstractContextManager[Any]:
     weight = next(like.parameters(), None) if bf16 else None
     if weight is None:
@@ -93,9 +97,9 @@ class Encoder(nn.Module):
     def __init__(self, name: str, model: Model, space: Space, *, bf16: bool = False) -> None:
         super().__init__()
         self.name, self.bf16 = name, bf16
-        self.features: Any = model.features(space)
-        self.memory = model.memory(self.features.width)
-        self.width: int = (self.features if self.memory is None else self.memory).width
+        self.features = model.features(space)
+        self.memory = model.memory(_width(self.features))
+        self.width = _width(self.features if self.memory is None else self.memory)
 
     def forward(self, obs: Observations) -> Tensor:
         sequences = obs.sequences
@@ -127,8 +131,8 @@ class Head(nn.Module):
     def __init__(self, model: Model, inputs: int, outputs: int, *, gain: float | None = None, bf16: bool = False):
         super().__init__()
         self.bf16 = bf16
-        self.hidden: Any = model.hidden(inputs)
-        self.output = nn.Linear(self.hidden.width, outputs)
+        self.hidden = model.hidden(inputs)
+        self.output = nn.Linear(_width(self.hidden), outputs)
         if gain is not None:
             nn.init.orthogonal_(self.output.weight, gain)
             nn.init.zeros_(self.output.bias)
