@@ -77,8 +77,11 @@ def compile_after(config: Config, budget: Budget, modules: Iterable[PolicyModule
     # Seconds that compiling saves on each update, and on the acting between two updates.
     saving = 7e-4 + max(map(_work, modules)) * 3e-11
     saving += 5e-5 / (steps_per_action * updates_per_step) if steps_per_action else 0
-    break_even = _COMPILE_SECONDS / saving
+    # A memory model repeats its operations for each step of a sequence, in an eager update and in the compiler.
+    unrolled = max((module.model.seq_len or 0) + module.model.burn_in for module in modules)
+    cost = _COMPILE_SECONDS + 1.5 * unrolled
+    break_even = cost / (saving + 4e-4 * unrolled)
     updates = min(budget.updates, budget.env_steps * updates_per_step)
-    if updates < break_even or budget.seconds < 2 * _COMPILE_SECONDS:
+    if updates < break_even or budget.seconds < 2 * cost:
         return math.inf
     return break_even if config.stop.episode_return is not None else 0

@@ -1,5 +1,7 @@
 """The `rltrain` command."""
 
+import atexit
+import gc
 import importlib
 import sys
 
@@ -17,6 +19,9 @@ COMMANDS = {
 
 
 def main() -> None:
+    # Importing torch makes a great many lasting objects. Scanning them again and again costs a third of a second.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     arguments = sys.argv[1:]
     command = "train"
     with report_errors():
