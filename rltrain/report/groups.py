@@ -11,7 +11,6 @@ import numpy as np
 from rltrain.report.intervals import bootstrap_interval, interquartile_mean
 from rltrain.report.runs import LoggedRun
 
-_GRID = 100
 # These do not change what is learned. They split groups only where the user has varied them.
 _INCIDENTAL = ("logger", "checkpoint", "objective", "threads", "device", "compile", "plugins")
 
@@ -37,20 +36,20 @@ class Group:
         runs = [run for run in self.runs if run.finished] or self.runs
         return np.array([run.last[metric] for run in runs if metric in run.last])
 
-    def curve(self, metric: str) -> Curve | None:
+    def curve(self, metric: str, points: int) -> Curve | None:
         """At each point, over the runs that had got that far."""
         curves = [run.curves[metric] for run in self.runs if metric in run.curves]
         if not curves:
             return None
-        x = np.unique(np.linspace(min(c[0, 0] for c in curves), max(c[0, -1] for c in curves), _GRID))
+        x = np.unique(np.linspace(min(c[0, 0] for c in curves), max(c[0, -1] for c in curves), points))
         # Equal budgets end a few steps apart, which is no reason to drop a run from the end of a curve.
         slack = 0.02 * x[-1]
         values = np.array([np.interp(x, *curve) for curve in curves]).T
         present = np.array([(x >= curve[0, 0] - slack) & (x <= curve[0, -1] + slack) for curve in curves]).T
         middle, low, high = np.full((3, len(x)), np.nan)
         for runs in np.unique(present[present.any(1)], axis=0):
-            points = (present == runs).all(1)
-            middle[points], low[points], high[points] = estimate(values[points][:, runs])
+            where = (present == runs).all(1)
+            middle[where], low[where], high[where] = estimate(values[where][:, runs])
         return Curve(x, middle, low, high, present.sum(1))
 
 

@@ -16,6 +16,7 @@ from rltrain.report.runs import LoggedRun
 from rltrain.sweeps.folder import Objective
 
 _RETURNS = ("episode_return_mean", "eval_return_mean")
+_POINTS_AN_INCH = 12
 _PHASES = ("sampling", "learning", "evaluation", "checkpoints")
 _COUNTERS = (
     "env_steps",
@@ -60,8 +61,9 @@ def _section(task: str, runs: list[LoggedRun], asked: str | None) -> dict[str, A
     varying = {name for run in runs for name, curve in run.curves.items() if np.ptp(curve[1]) > 0} - set(_COUNTERS)
     main = [name for name in dict.fromkeys([*_RETURNS, objective.metric]) if name in varying]
 
-    def draw(names: list[str], **size: float) -> dict[str, str]:
-        return {name: charts.chart([group.curve(name) for group in groups], axis, **size) for name in names}
+    def draw(names: list[str], *, width: float, height: float) -> dict[str, str]:
+        curves = {name: [group.curve(name, round(_POINTS_AN_INCH * width)) for group in groups] for name in names}
+        return {name: charts.chart(curves[name], axis, width=width, height=height) for name in names}
 
     rows = [_row(rank, group, score) for rank, (group, score) in enumerate(scores)]
     return {

@@ -1,1 +1,1 @@
-"""Sweeps on Hydra's launchers and sweepers. The process that launches one never imports torch for that."""
+"""Sweeps on Hydra's launchers and sweepers."""

@@ -48,6 +48,8 @@ def launched(config: DictConfig, arguments: list[str], resumed: Plan | None) -> 
         try:
             yield sweep
         except Exception:
+            if not on_cluster:
+                sweep.wait_for_running_jobs()  # submitit gives up at the first job that is killed
             # A sweeper has nothing to conclude from jobs that all failed, and those have said why.
             if not sweep.jobs() or not all(job.error for job in sweep.jobs()):
                 raise

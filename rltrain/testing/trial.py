@@ -81,12 +81,12 @@ class _Script(Callback):
 @contextlib.contextmanager
 def trial(overrides: Sequence[str], *, watch: Callback | None = None) -> Iterator[SavedRun]:
     """The run that was never stopped, which `watch` has seen."""
+    settings = [*_BASE, f"stop.env_steps={_MOST_STEPS}", *small(overrides)]
     with tempfile.TemporaryDirectory() as root:
 
         def train(name: str, *callbacks: Callback) -> training.Result:
             folder = QuotedString(str(Path(root, name)), Quote.single).with_quotes()
-            settings = [*_BASE, f"stop.env_steps={_MOST_STEPS}", *small(overrides), f"hydra.run.dir={folder}"]
-            return training.train(settings, callbacks=callbacks)
+            return training.train([*settings, f"hydra.run.dir={folder}"], callbacks=callbacks)
 
         result = train("whole", _Script(), *([watch] if watch else []))
         expect(result.updates, f"There was no update in {result.env_steps} env steps.")

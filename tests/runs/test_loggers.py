@@ -86,9 +86,16 @@ def test_wandb(wandb):
     assert once_each((row["env_steps"], row["entropy"]) for row in history if row) == points
 
 
-def test_wandb_without_a_key_writes_offline(wandb, notices):
-    train("run", "logger=[wandb]")
-    assert "not logged in" in notices[0] and list(Path("run").glob("wandb/offline-*/*.wandb"))
+@pytest.mark.parametrize(("key", "reason"), [("", "not logged in"), ("0" * 40, "127.0.0.1")], ids=["no key", "outage"])
+def test_wandb_turns_to_offline_files(wandb, notices, monkeypatch, key, reason):
+    monkeypatch.setenv("WANDB_SILENT", "true")  # which spares the wait for the user's name
+    if key:
+        monkeypatch.setenv("WANDB_API_KEY", key)
+    train("run", "logger=[jsonl,wandb]", "logger.wandb.timeout=7")
+    (notice,) = notices
+    assert "writes offline" in notice and reason in notice
+    (path,) = Path("run").glob("wandb/offline-*/*.wandb")
+    assert sum(record.HasField("history") for record in wandb_records(path)) == len(rows("run"))
 
 
 def test_a_server_that_never_answers_does_not_stall_training(notices):

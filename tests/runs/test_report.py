@@ -88,7 +88,7 @@ def test_a_curve_rests_on_the_runs_that_got_that_far():
     write_run("runs/long", [0, 10, 20, 30])
     write_run("runs/short", [2, 20], seed=1)
     (group,) = grouped(read_runs([Path("runs")]))
-    curve = group.curve("episode_return_mean")
+    curve = group.curve("episode_return_mean", 100)
     assert np.interp([100, 200, 400], curve.x, curve.middle) == pytest.approx([1, 15, 30])
     assert (curve.low[0], curve.high[0], curve.runs[0], curve.runs[-1]) == (0, 2, 2, 1) and np.isnan(curve.low[-1])
 

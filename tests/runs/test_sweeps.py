@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 import subprocess
@@ -5,7 +6,9 @@ import sys
 from pathlib import Path
 
 import filelock
+import numpy as np
 import pytest
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 from rltrain.config import compose
@@ -192,6 +195,24 @@ def test_ctrl_c_under_joblib_saves_the_running_jobs_and_starts_no_more():
     assert rows("sweep/0")[0]["threads"] == 1
     assert command("resume", SWEEP, "stop.env_steps=160", "hydra.launcher.n_jobs=1") == 0
     assert all(result(f"sweep/{job}")["env_steps"] >= 160 for job in range(3))
+    assert not HydraConfig.initialized()
+
+
+def test_a_relative_dataset_and_a_config_folder_of_one_s_own_under_chdir():
+    Path("data").mkdir()
+    steps = {"observations": np.zeros((9, 2), np.float32), "actions": np.arange(9) % 2, "rewards": np.ones(9)}
+    np.savez("data/x.npz", **steps, terminals=np.arange(9) % 3 == 2)
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/clone.yaml").write_text(
+        "# @package _global_\ndefaults:\n  - override /algorithm: bc\ndataset: {path: data/x.npz}\nstop: {updates: 2}"
+    )
+    own = ["--config-dir", "mine", "experiment=clone", "hydra.job.chdir=true", f"hydra.sweep.dir={SWEEP}"]
+    assert command(*own, "seed=0,1", "compile=false", "logger=[jsonl]", "-m") == 0
+    assert OmegaConf.load("sweep/1/config.yaml").dataset.path == str(Path("data/x.npz").resolve())
+    (SWEEP / "1/result.json").unlink()
+    with contextlib.chdir("data"):
+        assert command("resume", "../sweep") == 0
+    assert result("sweep/1")["updates"] >= 2
 
 
 def test_a_requeued_job_saves_and_resumes_by_itself():
@@ -204,6 +225,6 @@ def test_a_requeued_job_saves_and_resumes_by_itself():
     assert weights("sweep/0").equal(weights("lone"))
 
 
-def test_launching_and_help_import_no_torch():
+def test_the_commands_import_no_torch_before_they_need_it():
     modules = "rltrain.commands.train, rltrain.commands.resume, rltrain.commands.help, rltrain.report.page"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)

@@ -35,7 +35,7 @@ class RemoteLogger(Logger):
         self.sweep: str | None = run.provenance["sweep"]
         self.run_name = " ".join([run.directory.name, *run.provenance["overrides"]])
         self._rows: collections.deque[Row] = collections.deque(maxlen=_BACKLOG)
-        self._closing, self._warned = threading.Event(), False
+        self._closing, self._warned, self._abandoned = threading.Event(), False, False
         self._thread = threading.Thread(target=self._work, name=type(self).__name__, daemon=True)
         self._thread.start()
 
@@ -57,6 +57,7 @@ class RemoteLogger(Logger):
         self._thread.join(self.config.timeout)
         if self._thread.is_alive():
             self.warn(f"gave no answer within {self.config.timeout:g} s, so it may lack some of this run's rows.")
+            self._abandoned = True
 
     def warn(self, message: str) -> None:
         logging.getLogger("rltrain").warning("%s %s", type(self).__name__.removesuffix("Logger"), message)
@@ -79,6 +80,8 @@ class RemoteLogger(Logger):
                     return
                 pause = 1.0
             except Exception as error:
+                if self._abandoned:
+                    return
                 reason = f"{type(error).__name__}: {error}"
                 if last_try:
                     self.warn(f"lacks {len(unsent) + len(self._rows)} of this run's rows ({reason}).")

@@ -35,12 +35,13 @@ class WandbLogger(RemoteLogger):
                 reason = "not logged in"
             except wandb.Error as error:
                 reason = str(error)
+                wandb.teardown()  # or the failed attempt keeps the run's id in use
             self.warn(f"writes offline ({reason}). Upload later with: wandb sync {self.run.directory}/wandb/offline-*")
             mode = "offline"
         self._open(mode)
 
     def _open(self, mode: str) -> None:
-        patience = self.config.timeout / 2
+        patience = self.config.timeout / 3  # which leaves time to turn to offline files at the end of a short run
         settings = self._wandb.Settings(console="off", quiet=True, init_timeout=patience, finish_timeout=patience)
         self._remote: Any = self._wandb.init(
             id=self.run.provenance["id"],
