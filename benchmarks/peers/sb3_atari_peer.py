@@ -8,7 +8,7 @@ import torch
 from sb3_peer import Clock
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_atari_env
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import VecFrameStack
 
 WORKLOADS = {
     "ppo_atari": {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
@@ -18,8 +18,8 @@ WORKLOADS = {
 
 def main(workload: str, threads: str, steps: str) -> None:
     torch.set_num_threads(int(threads))
-    vector = DummyVecEnv if int(threads) == 1 else SubprocVecEnv
-    env = VecFrameStack(make_atari_env("ale_py:PongNoFrameskip-v4", 8, seed=0, vec_env_cls=vector), 4)
+    # The envs stay in this process: on two cores, SubprocVecEnv is the slower.
+    env = VecFrameStack(make_atari_env("ale_py:PongNoFrameskip-v4", 8, seed=0), 4)
     model, clock = PPO("CnnPolicy", env, seed=0, device="cpu", **WORKLOADS[workload]), Clock()
     model.learn(int(steps), callback=clock)
     env.close()

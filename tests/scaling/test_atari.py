@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from scaling.support import Watcher, train
 
 import rltrain
 from rltrain.protocols import EnvRequest
 from rltrain_plugins.envs.atari import AtariConfig, AtariSource
+from scaling.support import Watcher, train
 
 ale_py = pytest.importorskip("ale_py")
 

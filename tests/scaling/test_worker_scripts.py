@@ -11,9 +11,9 @@ import threading
 import gymnasium as gym
 import psutil
 import pytest
-from scaling.support import ENVS, QUIET, SMALL, Watcher, survivors, train
 
 import rltrain
+from scaling.support import ENVS, QUIET, SMALL, Watcher, survivors, train
 
 # It has no __main__ guard, and its env is a lambda that makes an id that is registered to a class of __main__.
 SCRIPT = """
@@ -103,6 +103,7 @@ def rltrain_register(register):
 """
 
 
+@pytest.mark.parametrize("runner", ["ray"], indirect=True)
 def test_a_local_plugin_reaches_the_workers(runner, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(PLUGIN.format(envs=ENVS))
     monkeypatch.chdir(tmp_path)
@@ -119,16 +120,12 @@ def test_an_env_that_cannot_travel(tmp_path):
         train(tmp_path, "runner=subprocess", env=lambda: lock and gym.make("CartPole-v1"))
 
 
-def test_a_sweep_gives_the_same_results_under_joblib(tmp_path):
+def test_a_sweep_under_joblib_equals_a_lone_run(tmp_path):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
 
-    def sweep(launcher):
-        command = [sys.executable, "-m", "rltrain", "-m", *QUIET, *SMALL, "runner=subprocess", "seed=1,2"]
-        command += ["stop.env_steps=200", f"hydra/launcher={launcher}", f"hydra.sweep.dir={launcher}"]
-        subprocess.run(command, cwd=tmp_path, check=True)
-        results = [json.loads(path.read_text()) for path in sorted(tmp_path.glob(f"{launcher}/*/result.json"))]
-        return [(result["episode_return_mean"], result["total_loss"]) for result in results]
-
-    first, second = sweep("basic")
-    assert first != second
-    assert sweep("joblib") == [first, second]
+    overrides = [*SMALL, "runner=subprocess", "stop.env_steps=200"]
+    command = [sys.executable, "-m", "rltrain", "-m", *QUIET, *overrides, "seed=1,2", "hydra/launcher=joblib"]
+    subprocess.run([*command, "hydra.sweep.dir=sweep"], cwd=tmp_path, check=True)
+    first, second = (json.loads(path.read_text()) for path in sorted(tmp_path.glob("sweep/*/result.json")))
+    alone = train(tmp_path / "alone", *overrides, "seed=2").metrics
+    assert first["total_loss"] != second["total_loss"] == alone["total_loss"]

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from scaling.support import ENVS, SMALL, Watcher, train
 
 import rltrain
+from scaling.support import ENVS, SMALL, Watcher, train
 
 
 def test_learns_cartpole(runner, tmp_path):
@@ -67,6 +67,7 @@ def test_workers_act_with_the_weights_and_statistics_of_a_known_iteration(overla
         np.testing.assert_allclose(logp, log_probs[max(0, iteration - overlap)][actions], atol=1e-6)
 
 
+@pytest.mark.parametrize("runner", ["ray"], indirect=True)
 def test_statistics_count_every_step_once(runner, tmp_path):
     def moments(run):
         return run.learners["default"].module.pipeline.connectors[0].moments

@@ -10,7 +10,8 @@ from rltrain_plugins.runners.ray import on_loopback
 
 with on_loopback(ray):
     cluster = Cluster()
-    cluster.add_node(num_cpus=1, include_dashboard=False)
+    quick_to_notice = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
+    cluster.add_node(num_cpus=1, include_dashboard=False, _system_config=quick_to_notice)
     second = cluster.add_node(num_cpus=1)
     raylet = second.all_processes["raylet"][0].process.pid
     print(json.dumps({"address": cluster.address, "second_raylet": raylet}), flush=True)

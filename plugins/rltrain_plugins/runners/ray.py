@@ -27,6 +27,7 @@ from rltrain_plugins.runners.worker_pool import Link, Transport
 from rltrain_plugins.runners.worker_runner import WorkerRunner, WorkersConfig
 
 _CONNECT_SECONDS = 10
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HINT = "Give the HOST:PORT that `ray start --head` printed, or leave runner.address out to start a local Ray."
 
 
@@ -100,6 +101,9 @@ def _join(ray: Any, address: str) -> None:
         # Left to itself, Ray retries for many minutes.
         with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as probe:
             local = ipaddress.ip_address(probe.getpeername()[0]).is_loopback
+            probe.sendall(_HTTP2_GREETING)
+            if probe.recv(1) >= b" ":  # gRPC answers in binary; a dashboard's port, say, in text
+                raise ConnectionError("another kind of server does")
         with (
             on_loopback(ray) if local else contextlib.nullcontext(),
             mock.patch.dict(os.environ, RAY_gcs_server_port_wait_time_s="2"),

@@ -127,10 +127,10 @@ class Worker:
         if state["life"] != self._life:
             self._begin_life(state["life"])
         self._sampler.load_state_dict(state["sampler"])
-        for load, saved in zip(
-            (random.setstate, np.random.set_state, torch.set_rng_state), state["generators"], strict=True
-        ):
-            load(saved)
+        python_state, numpy_state, torch_state = state["generators"]
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
 
     def close(self) -> None:
         self._open.close()

@@ -1,6 +1,7 @@
 """Carries the user's code between the trainer and its workers, wherever it was defined."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import importlib
@@ -50,14 +51,16 @@ class _Pickler(cloudpickle.Pickler):
         elif dataclasses.is_dataclass(value) and isinstance(entry := getattr(value, "entry_point", None), str):
             module = entry.partition(":")[0]
             if module == "__main__" or _file_of(module):  # that name would mean nothing in a worker
-                return dataclasses.replace(value, entry_point=import_object(entry)).__reduce_ex__(self.proto)  # type: ignore[type-var]
+                spec: Any = copy.copy(value)
+                vars(spec)["entry_point"] = import_object(entry)
+                return spec.__reduce_ex__(self.proto)
         return super().reducer_override(value)
 
 
 def _is_named(value: Any) -> bool:
-    owner = functools.reduce(
-        lambda owner, name: getattr(owner, name, None), value.__qualname__.split("."), sys.modules[value.__module__]
-    )
+    owner: Any = sys.modules[value.__module__]
+    for name in value.__qualname__.split("."):
+        owner = getattr(owner, name, None)
     return owner is value
 
 

@@ -4,9 +4,13 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from rltrain import PolicyModule
+from rltrain.accelerate.recording import Untraceable, record
+from rltrain.sampling.actor import ActingStep
+from rltrain.trees import tree_map
 from rltrain_plugins.runners.worker_pickling import dumps
 
 _EXTRA = "_extra_state"  # how torch names the entries of a state dict that need not be tensors
@@ -17,6 +21,7 @@ class Weights:
 
     def __init__(self, policies: Mapping[str, PolicyModule], share: Callable[[bytes], Any]) -> None:
         self._policies, self._share = policies, share
+        self._unused = {name: _unused_in_acting(module) for name, module in policies.items()}
         self.version = self.shared_bytes = 0
         self._entries: dict[tuple[str, str], bytes] = {}
         self._changed: dict[tuple[str, str], bytes] = {}
@@ -24,7 +29,9 @@ class Weights:
 
     def update(self) -> None:
         entries = {
-            (name, key): value for name, module in self._policies.items() for key, value in _encoded(module).items()
+            (name, key): value
+            for name, module in self._policies.items()
+            for key, value in _encoded(module, self._unused[name]).items()
         }
         self._changed = {key: value for key, value in entries.items() if value != self._entries.get(key)}
         self._entries, self._shared = entries, {}
@@ -42,8 +49,21 @@ class Weights:
         return self._shared[whole]
 
 
-def _encoded(module: PolicyModule) -> dict[str, bytes]:
-    entries, seen = {}, set()
+def _unused_in_acting(module: PolicyModule) -> set[int]:
+    """The ids of parameters, such as SAC's critics. None are left out where acting could branch on the data."""
+    step, noise = ActingStep(module), np.full((2, module.algorithm.noise_width), 0.5, np.float32)
+    blank = (step.blank_inputs(2) | {"noise": noise}, step.blank_history(2))
+    arguments = tree_map(lambda leaf: torch.as_tensor(leaf, device=module.accelerator.device), blank)
+    try:
+        with torch.no_grad():
+            read = {memory.untyped_storage().data_ptr() for memory in record(step, arguments).captured}
+    except Untraceable:
+        return set()
+    return {id(weight) for weight in module.parameters() if weight.untyped_storage().data_ptr() not in read}
+
+
+def _encoded(module: PolicyModule, skipped: set[int]) -> dict[str, bytes]:
+    entries, seen = {}, set(skipped)
     for key, value in module.state_dict(keep_vars=True).items():
         if key.endswith(_EXTRA):
             entries[key] = dumps(value)
