@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rltrain.accelerate import cpu_library, cuda_graph
-from rltrain.accelerate.recording import CompileError, Untraceable, record
+from rltrain.accelerate.recording import CompileError, Program, Untraceable, check_unchanged, record
 from rltrain.errors import UserError
 from rltrain.trees import Tree, leaves, tree_map
 
@@ -30,6 +30,8 @@ class Accelerator:
         self.compile = compile
         self.cuda_graphs = cuda_graphs and self.device.type == "cuda"
         self.strict = strict
+        self.epoch = 0
+        """Raise it after other code has run. At the first rise, and ever more rarely, programs are checked again."""
         self.fallbacks: set[str] = set()
 
     def __call__(self, function: Callable[..., Tree]) -> "Compiled":
@@ -46,50 +48,73 @@ class Accelerator:
 class Compiled:
     """A function of trees of tensors, compiled for each set of shapes that it meets.
 
-    It may read and update tensors that it was not given, such as weights, as long as they are only ever changed in
-    place. Python values are fixed at the first call. On CUDA, the next call overwrites the result.
+    It may read and update tensors that it was not given, such as weights, as long as they only ever change in place.
+    Python values are fixed at the first call. On CUDA, the next call overwrites the result.
     """
 
     def __init__(self, function: Callable[..., Tree], accelerator: Accelerator) -> None:
         self._function = function
         self._accelerator = accelerator
-        self._variants: dict[Any, Callable[[Tree, list[Tensor]], Tree]] = {}
+        self._variants: dict[Any, _Variant] = {}
 
     def __call__(self, *arguments: Tree) -> Tree:
         inputs = [tensor.contiguous() for tensor in leaves(arguments)]
         # Compiled code checks nothing, so whatever decides how it reads its inputs is part of the key.
         names = [tuple(argument) for argument in arguments if isinstance(argument, dict)]
         key = (self._accelerator.compile, *names, *[(tensor.shape, tensor.dtype) for tensor in inputs])
-        variant = self._variants.get(key) or self._variants.setdefault(key, self._build(arguments))
-        return variant(arguments, inputs)
+        variant = self._variants.get(key)
+        if variant is None:
+            variant = self._variants[key] = _Variant(self._function, arguments, self._accelerator)
+        return variant.call(arguments, inputs)
 
     def bind(self, *arguments: Tree) -> Callable[[], Tree]:
         """A call with these same contiguous tensors every time, which spares the check of their shapes."""
-        return functools.partial(self._build(arguments), arguments, leaves(arguments))
+        return functools.partial(
+            _Variant(self._function, arguments, self._accelerator).call, arguments, leaves(arguments)
+        )
 
-    def _build(self, arguments: Tree) -> Callable[[Tree, list[Tensor]], Tree]:
-        accelerator = self._accelerator
+
+class _Variant:
+    """The function at one set of shapes."""
+
+    def __init__(self, function: Callable[..., Tree], arguments: Tree, accelerator: Accelerator) -> None:
+        self._function, self._accelerator = function, accelerator
+        self._on_cpu = accelerator.device.type == "cpu"
+        self._program: Program | None = None
+        self._gap, self._next_check = 1, accelerator.epoch + 1
         if accelerator.compile or accelerator.cuda_graphs:
             try:
-                return self._compile(arguments)
+                arguments = self._on_device(arguments)
+                program = record(function, arguments)
+                self._run, self._program = self._build(program, leaves(arguments)), program
             except (Untraceable, CompileError) as error:
                 accelerator.fall_back(error)
-        if accelerator.device.type == "cpu":
-            return lambda arguments, _: self._function(*arguments)
-        return lambda arguments, _: self._function(*self._on_device(arguments))
 
-    def _compile(self, arguments: Tree) -> Callable[[Tree, list[Tensor]], Tree]:
-        arguments = self._on_device(arguments)
-        program = record(self._function, arguments)
-        if self._accelerator.device.type == "cpu":
-            run = cpu_library.load(program, leaves(arguments))
-        else:
-            try:
-                run = cuda_graph.capture(program, leaves(arguments), compile=self._accelerator.compile)
-            except CompileError as error:
-                self._accelerator.fall_back(error)
-                run = cuda_graph.capture(program, leaves(arguments), compile=False)
-        return lambda _, inputs: tree_map(run(inputs).__getitem__, program.result)
+    def call(self, arguments: Tree, inputs: list[Tensor]) -> Tree:
+        if self._program is not None and self._accelerator.epoch >= self._next_check:
+            self._check(self._program, arguments)
+        if self._program is None:
+            return self._function(*(arguments if self._on_cpu else self._on_device(arguments)))
+        return tree_map(self._run(inputs).__getitem__, self._program.result)
+
+    def _check(self, program: Program, arguments: Tree) -> None:
+        """State that changes between iterations, and not in place, would silently stay as it was when recorded."""
+        self._gap *= 16
+        self._next_check = self._accelerator.epoch + self._gap
+        try:
+            check_unchanged(program, self._function, self._on_device(arguments))
+        except Untraceable as error:
+            self._program = None
+            self._accelerator.fall_back(error)
+
+    def _build(self, program: Program, inputs: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
+        if self._on_cpu:
+            return cpu_library.load(program, inputs)
+        try:
+            return cuda_graph.capture(program, inputs, compile=self._accelerator.compile)
+        except CompileError as error:
+            self._accelerator.fall_back(error)
+            return cuda_graph.capture(program, inputs, compile=False)
 
     def _on_device(self, arguments: Tree) -> Tree:
         return tree_map(lambda tensor: tensor.to(self._accelerator.device).contiguous(), arguments)

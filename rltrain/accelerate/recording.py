@@ -38,14 +38,24 @@ class Program:
     """The memory of every tensor that the function reached without being given it, such as weights."""
     result: Tree
     """The structure of the function's result, with the number of each leaf."""
+    addresses: list[int]
+    """Of the captured memory that outlives a call."""
 
 
 def record(function: Callable[..., Tree], arguments: Tree) -> Program:
     """Run `function(*arguments)`, leave every tensor as it was, and return the program that repeats the call."""
     program = _record_once(function, arguments)
-    if _record_once(function, arguments).source != program.source:
-        raise Untraceable("it reads a Python value that changes from call to call; keep that value in a tensor")
+    check_unchanged(program, function, arguments)
     return program
+
+
+def check_unchanged(program: Program, function: Callable[..., Tree], arguments: Tree) -> None:
+    again = _record_once(function, arguments)
+    if again.source != program.source or again.addresses != program.addresses:
+        raise Untraceable(
+            "a loss, model or connector reads a value that changes from call to call, and not in place. "
+            "Keep that value in a buffer (register_buffer), and update it with copy_."
+        )
 
 
 def load(source: str) -> Callable[..., list[Tensor]]:
@@ -67,7 +77,8 @@ def _record_once(function: Callable[..., Tree], arguments: Tree) -> Program:
         recorder.restore()
     lines = [f"def program({', '.join(recorder.inputs)}):", *recorder.lines, f"return {outputs}"]
     numbers = iter(range(len(outputs)))
-    return Program("\n    ".join(lines), recorder.captured, tree_map(lambda _: next(numbers), result))
+    addresses = [memory.data_ptr() for memory in recorder.captured if memory.data_ptr() not in recorder.literals]
+    return Program("\n    ".join(lines), recorder.captured, tree_map(lambda _: next(numbers), result), addresses)
 
 
 def _refuse(reason: str) -> Untraceable:
@@ -94,6 +105,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.lines: list[str] = []
         self.captured: list[Tensor] = []
+        self.literals: set[int] = set()
         self._names: dict[Tensor, _Name] = {}
         self._memory_names: dict[int, str] = {}
         self._snapshots: list[Tensor] = []
@@ -109,6 +121,7 @@ class _Recorder(TorchDispatchMode):
         if func is torch.ops.aten.lift_fresh.default:
             # A tensor made from Python data. Its digest shows whether that data changes between calls.
             self.lines.append(f"# {hashlib.sha256(repr(args[0].tolist()).encode()).hexdigest()}")
+            self.literals.add(args[0].untyped_storage().data_ptr())
             func = torch.ops.aten.clone.default
         call = f"torch.ops.{func}(*{self.named(args)}, **{self.named(kwargs)})"
         result = func(*args, **kwargs)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from rltrain import Adam, Loss, Phase, Target, UserError
-from rltrain.accelerate import Accelerator, FusedStep
+from rltrain.accelerate import Accelerator, FusedStep, cpu_library
 from rltrain.accelerate.recording import Untraceable, load, record
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -129,6 +129,22 @@ def counts(x):
 def test_what_a_program_cannot_repeat_is_refused(function, reason):
     with pytest.raises(Untraceable, match=reason):
         record(function, (torch.ones(2),))
+
+
+@pytest.mark.parametrize("make", [float, torch.tensor])
+def test_state_that_is_replaced_rather_than_updated_does_not_go_stale(notices, monkeypatch, make):
+    def replay(program, _):
+        return lambda inputs: load(program.source)(*inputs, *program.captured)
+
+    monkeypatch.setattr(cpu_library, "load", replay)
+    state, accelerator = types.SimpleNamespace(mean=make(1.0)), Accelerator()
+    centre = accelerator(lambda x: x - state.mean * torch.tensor(1.0))
+    accelerator.epoch += 1
+    assert (centre(torch.tensor(5.0)).item(), notices) == (4, [])
+    state.mean = make(2.0)
+    accelerator.epoch += 1
+    assert centre(torch.tensor(5.0)).item() == 3
+    assert "not in place" in notices[0]
 
 
 def test_untraceable_code_runs_eagerly_and_its_line_is_named_once(notices):
