@@ -3,6 +3,7 @@
 import contextlib
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,17 @@ import torch
 
 def derive_seed(seed: int, *names: object) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=tuple(repr(names).encode())).generate_state(1)[0])
+
+
+def global_state() -> tuple[Any, ...]:
+    """The global generators, for a checkpoint."""
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+
+def set_global_state(state: tuple[Any, ...]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    torch.set_rng_state(state[2])
 
 
 @contextlib.contextmanager

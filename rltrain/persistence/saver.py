@@ -2,13 +2,9 @@
 
 import logging
 import math
-import random
 import time
 from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
-import torch
 
 from rltrain.errors import UserError
 from rltrain.persistence import states
@@ -17,6 +13,7 @@ from rltrain.persistence.policy_file import BEST_FILE, FORMAT_VERSION, POLICY_FI
 from rltrain.protocols import Callback
 from rltrain.roster import Roster
 from rltrain.run import Run
+from rltrain.seeding import global_state, set_global_state
 
 
 class Saver(Callback):
@@ -60,7 +57,7 @@ class Saver(Callback):
             state = {
                 "run": run.state_dict(),
                 "loggers": {name: logger.state_dict() for name, logger in run.loggers.items()},
-                "generators": (random.getstate(), np.random.get_state(), torch.get_rng_state()),
+                "generators": global_state(),
             }
             self._checkpoints.save(policy | state, iteration=run.iterations)
 
@@ -72,7 +69,4 @@ class Saver(Callback):
         for name, module in self._roster.modules.items():
             module.load_state_dict(state["policies"][name]["weights"])
         run.load_state_dict(state["run"])
-        python_state, numpy_state, torch_state = state["generators"]
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
+        set_global_state(state["generators"])

@@ -35,15 +35,18 @@ class LocalRunner:
     def agents(self) -> Mapping[Agent, Spaces]:
         return self._source.agents()
 
-    def start(self, policies: Mapping[str, PolicyModule], lineup: Lineup) -> None:
-        settings = SamplerSettings(
-            num_envs=self._config.num_envs,
+    def sampler_settings(self) -> SamplerSettings:
+        return SamplerSettings(
+            num_envs=self.steps_per_action,
             horizon=self._config.horizon,
             soft_horizon=self._config.soft_horizon,
             no_done_at_end=self._config.no_done_at_end,
             info_metrics=self._setup.config.metrics.info,
         )
-        self._sampler = Sampler(self._source, policies, lineup, settings, next(iter(policies.values())).accelerator)
+
+    def start(self, policies: Mapping[str, PolicyModule], lineup: Lineup) -> None:
+        accelerator = next(iter(policies.values())).accelerator
+        self._sampler = Sampler(self._source, policies, lineup, self.sampler_settings(), accelerator)
         self._sampler.reset(derive_seed(self._setup.config.seed, "runner"))
 
     @property
