@@ -98,8 +98,9 @@ def test_wandb_turns_to_offline_files(wandb, notices, monkeypatch, key, reason):
     assert sum(record.HasField("history") for record in wandb_records(path)) == len(rows("run"))
 
 
-def test_a_server_that_never_answers_does_not_stall_training(notices):
+def test_a_server_that_never_answers_does_not_stall_training(notices, monkeypatch):
     pytest.importorskip("mlflow")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # so that the client ends when the port closes
     with socket.create_server(("127.0.0.1", 0)) as server:
         uri = f"logger.mlflow.uri='http://127.0.0.1:{server.getsockname()[1]}'"
         start = time.monotonic()
