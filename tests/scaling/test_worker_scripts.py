@@ -103,7 +103,6 @@ def rltrain_register(register):
 """
 
 
-@pytest.mark.parametrize("runner", ["ray"], indirect=True)
 def test_a_local_plugin_reaches_the_workers(runner, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(PLUGIN.format(envs=ENVS))
     monkeypatch.chdir(tmp_path)

@@ -67,7 +67,6 @@ def test_workers_act_with_the_weights_and_statistics_of_a_known_iteration(overla
         np.testing.assert_allclose(logp, log_probs[max(0, iteration - overlap)][actions], atol=1e-6)
 
 
-@pytest.mark.parametrize("runner", ["ray"], indirect=True)
 def test_statistics_count_every_step_once(runner, tmp_path):
     def moments(run):
         return run.learners["default"].module.pipeline.connectors[0].moments

@@ -101,3 +101,8 @@ class _AtariEnv(NativeEnv):
         if method == "render":
             return [np.broadcast_to(np.atleast_3d(frame), (*frame.shape[:2], 3)).copy() for frame in self._obs]
         return super().call(method, *args, **kwargs)
+
+    def close(self) -> None:
+        """ale-py's own `close` keeps the emulators and their threads, and then reports them as leaked at exit."""
+        super().close()
+        vars(self.env.unwrapped).pop("ale", None)

@@ -5,14 +5,12 @@ import dataclasses
 import logging
 import os
 import pickle
-import random
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from rltrain import PolicyModule, Sampler, SamplerSettings
@@ -20,7 +18,7 @@ from rltrain.accelerate import Accelerator
 from rltrain.config import typed
 from rltrain.lineup import Lineup
 from rltrain.protocols import Sample
-from rltrain.seeding import derive_seed, global_generators
+from rltrain.seeding import derive_seed, global_generators, global_state, set_global_state
 from rltrain_plugins.runners.worker_pickling import Registration, dumps, register
 from rltrain_plugins.runners.worker_weights import load_weights
 
@@ -113,6 +111,7 @@ class Worker:
 
     def sample(self, ticks: int, compile: bool) -> Sample:
         self._accelerator.compile = compile
+        self._accelerator.epoch += 1
         return self._sampler.sample(ticks)
 
     def call_envs(self, call: bytes) -> list[Any]:
@@ -120,17 +119,13 @@ class Worker:
         return self._sampler.envs.call(method, *args, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
-        generators = (random.getstate(), np.random.get_state(), torch.get_rng_state())
-        return {"life": self._life, "sampler": self._sampler.state_dict(), "generators": generators}
+        return {"life": self._life, "sampler": self._sampler.state_dict(), "generators": global_state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["life"] != self._life:
             self._begin_life(state["life"])
         self._sampler.load_state_dict(state["sampler"])
-        python_state, numpy_state, torch_state = state["generators"]
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
+        set_global_state(state["generators"])
 
     def close(self) -> None:
         self._open.close()

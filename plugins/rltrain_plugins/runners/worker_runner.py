@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain import Episodes, PolicyModule, SamplerSettings, UserError, setting
+from rltrain import Episodes, PolicyModule, UserError, setting
 from rltrain.config import typed
 from rltrain.lineup import Lineup
 from rltrain.protocols import RunnerSetup, Sample
@@ -71,13 +71,7 @@ class WorkerRunner(LocalRunner):
                 f"The env {self._source.name} cannot be sent to workers ({error}). Create that object inside the env "
                 "or its factory, or move the env to a file and name it: env.id=my_env.py:MyEnv"
             ) from None
-        settings = SamplerSettings(
-            num_envs=self.steps_per_action,
-            horizon=self.config.horizon,
-            soft_horizon=self.config.soft_horizon,
-            no_done_at_end=self.config.no_done_at_end,
-            info_metrics=self._setup.config.metrics.info,
-        )
+        settings = self.sampler_settings()
         shares = np.array_split(np.arange(self.steps_per_action), self.workers)
         return Recipe(
             import_path=[os.path.abspath(folder) for folder in sys.path],
