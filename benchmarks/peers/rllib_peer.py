@@ -1,6 +1,6 @@
 """RLlib's PPO with one shared policy: `rllib_peer.py ppo_multi|simple_spread THREADS STEPS`.
 
-Sampling and learning both run in this process, so no Ray cluster starts.
+Sampling and learning both run in this process, beside a local Ray that listens on loopback alone.
 """
 
 import json
@@ -8,10 +8,12 @@ import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
-os.environ |= {"RAY_ENABLE_AUTO_CONNECT": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+os.environ |= {"RAY_ENABLE_AUTO_CONNECT": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 sys.path.append(str(Path(__file__).parents[1]))
 
+import ray
 import torch
 from mpe2 import simple_spread_v4
 from ray.rllib.algorithms.ppo import PPOConfig
@@ -34,6 +36,8 @@ WORKLOADS = {
 
 def main(workload: str, threads: str, steps: str) -> None:
     torch.set_num_threads(int(threads))
+    with mock.patch("ray._private.node.Node.start_api_server"):  # it would ask cloud metadata services where it is
+        ray.init("local", num_cpus=1, include_dashboard=False)
     make, training = WORKLOADS[workload]
     register_env("game", lambda _: ParallelPettingZooEnv(make()))
     algorithm = (

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml  # type: ignore[import-untyped]
+import yaml
 
 from rltrain.errors import UserError
 from rltrain.persistence.files import CONFIG_FILE, RESULT_FILE

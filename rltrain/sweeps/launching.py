@@ -5,12 +5,10 @@ import dataclasses
 import logging
 import os
 import shlex
-import signal
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 from hydra.core.utils import env_override
@@ -18,6 +16,7 @@ from omegaconf import DictConfig
 
 from rltrain.config import compose
 from rltrain.errors import UserError
+from rltrain.signals import leave, on_stop_signals
 from rltrain.sweeps import backends, table
 from rltrain.sweeps.folder import Objective, Plan, SweepFolder
 
@@ -44,7 +43,7 @@ def launched(config: DictConfig, arguments: list[str], resumed: Plan | None) -> 
         sweep.stop_flag.unlink(missing_ok=True)
         sweep.write_plan(plan)
         if not on_cluster:
-            stack.enter_context(_stopping_jobs_on_signals(sweep))
+            stack.enter_context(on_stop_signals(lambda number: _stop_jobs(sweep, number)))
         try:
             yield sweep
         except Exception:
@@ -91,20 +90,10 @@ def _resume_command(sweep: SweepFolder) -> str:
     return shlex.join(["rltrain", "resume", str(sweep.path)])
 
 
-@contextlib.contextmanager
-def _stopping_jobs_on_signals(sweep: SweepFolder) -> Iterator[None]:
+def _stop_jobs(sweep: SweepFolder, number: int) -> None:
     """joblib kills its workers as soon as an exception reaches it, so the jobs must have saved by then."""
-
-    def on_signal(number: int, frame: Any) -> None:
-        if not sweep.stop_flag.exists():
-            sweep.stop_flag.touch()
-            _log.warning("Waiting for the running jobs to save. Interrupt again to quit now.")
-            sweep.wait_for_running_jobs()
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-
-    previous = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    if not sweep.stop_flag.exists():
+        sweep.stop_flag.touch()
+        _log.warning("Waiting for the running jobs to save. Interrupt again to quit now.")
+        sweep.wait_for_running_jobs()
+    leave(number)
