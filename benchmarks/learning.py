@@ -15,10 +15,14 @@ def main(seeds: str, *overrides: str) -> None:
             result = rltrain.train([*overrides, f"seed={seed}", "logger=[jsonl]", f"hydra.run.dir={folder}"])
             rows = map(json.loads, (result.run_dir / "metrics.jsonl").read_text().splitlines())
             curve = [f"{row['eval_return_mean']:.4g}" for row in rows if "eval_return_mean" in row]
-        rates = {name: value for name, value in result.metrics.items() if name.endswith("_rate")}
+        others = {
+            name: round(value, 3)
+            for name, value in result.metrics.items()
+            if name.endswith("_rate") or name == "episode_return_mean"
+        }
         print(
             f"seed {seed}: {result.env_steps:,} steps, {result.train_seconds:.0f} s, returns {' '.join(curve)}",
-            rates or "",
+            others,
             flush=True,
         )
         finals.append(result.metrics["eval_return_mean"])

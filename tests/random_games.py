@@ -6,7 +6,7 @@ from pettingzoo import AECEnv, ParallelEnv
 
 
 class Books:
-    """An observation is [game, env time, agent]. `paid[game, agent]` lists what followed each of the agent's actions."""
+    """An observation is [game, env time, agent]. `paid[game, agent]` lists what followed each of its actions."""
 
     metadata = {"name": "random"}
 
