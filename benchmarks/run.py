@@ -14,63 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
+from workloads import MAIN, OPERATIONS, REQUIREMENTS, WIDE, WORKLOADS, Peer
 
 HERE = Path(__file__).resolve().parent
 PEERS_HOME = platformdirs.user_cache_path("rltrain-peers")
-TORCH, GYMNASIUM = "torch==2.13.0", "gymnasium[mujoco]==1.4.0"
-# Their pins clash, so each has an environment of its own.
-REQUIREMENTS = {
-    "sb3": [
-        TORCH,
-        GYMNASIUM,
-        "stable-baselines3==2.9.2",
-        "sb3-contrib==2.9.2",
-        "ale-py==0.12.1",
-        "opencv-python-headless",
-    ],
-    "sbx": [TORCH, GYMNASIUM, "sbx-rl==0.28.0"],
-    "rejax": ["rejax==0.1.3"],
-    "rllib": [TORCH, "ray[rllib]==2.61.0", "pettingzoo==1.28.0", "mpe2"],
-    "d3rlpy": [TORCH, "d3rlpy==2.8.1"],
-    "cpprb": ["cpprb"],
-}
-
-
-@dataclass(frozen=True)
-class Peer:
-    name: str
-    environment: str
-    script: str
-    arguments: tuple[str, ...] = ()
-    same_env: bool = True
-    """Only a peer that steps the same env counts in the ratio."""
-
-
-SB3, SBX = Peer("SB3", "sb3", "sb3_peer.py"), Peer("SBX", "sbx", "sb3_peer.py", ("sbx",))
-REJAX = Peer("rejax (env rewritten in JAX)", "rejax", "rejax_peer.py", same_env=False)
-
-
-@dataclass(frozen=True)
-class Workload:
-    steps: int
-    peers: tuple[Peer, ...]
-    variants: tuple[str, ...] = ()
-    """Overrides that each give one more row."""
-
-
-WORKLOADS = {
-    "first_run": Workload(100_000, (SB3,)),
-    "ppo_small": Workload(100_000, (SB3, SBX, REJAX), ("connector=[normalize_obs,frame_stack]",)),
-    "ppo_wide": Workload(500_000, (SB3, SBX, REJAX)),
-    "ppo_mujoco": Workload(30_000, (SB3, SBX)),
-    "dqn": Workload(12_000, (SB3, SBX)),
-    "sac": Workload(2_000, (SB3, SBX), ("precision=bf16",)),
-    "cql": Workload(200, (Peer("d3rlpy", "d3rlpy", "d3rlpy_peer.py"),)),
-    "ppo_lstm": Workload(16_000, (Peer("sb3-contrib", "sb3", "sb3_contrib_peer.py"),)),
-    "ppo_multi": Workload(20_000, (Peer("RLlib", "rllib", "rllib_peer.py"),)),
-    "ppo_atari": Workload(5_120, (Peer("SB3", "sb3", "sb3_atari_peer.py"),)),
-}
-OPERATIONS = {"replay": ("replay.py", "cpprb"), "slices": ("episode_slices.py", "rllib")}
 
 
 @dataclass
@@ -86,7 +33,7 @@ def peer_python(environment: str) -> Path:
     folder, wanted = PEERS_HOME / environment, "\n".join(REQUIREMENTS[environment])
     if not (folder / "installed").exists() or (folder / "installed").read_text() != wanted:
         print(f"Installing {environment} into {folder}", file=sys.stderr)
-        venv.create(folder, with_pip=True)
+        venv.create(folder, with_pip=True, symlinks=True)
         subprocess.run([folder / "bin/python", "-m", "pip", "install", "-q", *wanted.split()], check=True)
         (folder / "installed").write_text(wanted)
     return folder / "bin/python"
@@ -117,7 +64,7 @@ def run_rltrain(name: str, overrides: list[str], cache: str) -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
         steps, counter = WORKLOADS[name].steps, "updates" if name == "cql" else "env_steps"
         preset = [
-            f"experiment=bench/{name}",
+            *(shape.overrides() if (shape := WORKLOADS[name].shape) else [f"experiment=bench/{name}"]),
             f"stop.{counter}={steps}",
             f"metrics.every_steps={steps // 20}",
             "eval.episodes=0",
@@ -132,8 +79,16 @@ def run_rltrain(name: str, overrides: list[str], cache: str) -> Measurement:
 
 
 def run_peer(python: Path, name: str, peer: Peer, threads: int, data: list[str]) -> Measurement:
-    command = [python, HERE / "peers" / peer.script, name, threads, WORKLOADS[name].steps, *peer.arguments, *data]
-    result = measure(command, cores=threads)
+    command = [
+        python,
+        HERE / "peers" / peer.script,
+        WORKLOADS[name].shape or name,
+        threads,
+        WORKLOADS[name].steps,
+        *peer.arguments,
+        *data,
+    ]
+    result = measure(command, cores=threads, PYTHONPATH=os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")]))
     printed = json.loads(result.output.splitlines()[-1])
     return dataclasses.replace(result, rate=printed["rate"], episode_return=printed["return"])
 
@@ -206,13 +161,15 @@ def compare_operations(name: str, repeats: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"by default all of: {', '.join([*WORKLOADS, *OPERATIONS])}")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join([*WORKLOADS, *OPERATIONS])}; by default the main ones")
+    parser.add_argument("--wide", action="store_true", help="the workloads that nothing was tuned to")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="with cuda, SB3 is the only peer")
     parser.add_argument("--cache", help="reuse this compile cache, and so skip the cold times")
     parser.add_argument("--no-install", action="store_true", help="the peers are in this interpreter already")
     options = parser.parse_args()
-    names = options.names or ([*WORKLOADS, *OPERATIONS] if options.device == "cpu" else ["sac", "dqn", "ppo_mujoco"])
+    usual = [*MAIN, *OPERATIONS] if options.device == "cpu" else ["sac", "dqn", "ppo_mujoco"]
+    names = options.names or (list(WIDE) if options.wide else usual)
     if unknown := set(names) - {*WORKLOADS, *OPERATIONS}:
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     if options.device == "cpu":

@@ -1,4 +1,7 @@
-"""Stable-Baselines3, or SBX which has the same API: `sb3_peer.py WORKLOAD THREADS STEPS [sbx]`."""
+"""Stable-Baselines3, or SBX which has the same API: `sb3_peer.py WORKLOAD THREADS STEPS [sbx]`.
+
+A workload is a name, or a `workloads.Shape` as JSON.
+"""
 
 import importlib
 import json
@@ -51,13 +54,26 @@ class Clock(BaseCallback):
         return True
 
 
+def from_shape(algorithm: str, env: str, num_envs: int, fragment: int, batch: int, passes: int, hidden: list) -> tuple:
+    replay = {"train_freq": fragment, "gradient_steps": passes, "learning_starts": 100, "buffer_size": 100_000}
+    settings = {"n_steps": fragment, "n_epochs": passes} if algorithm == "ppo" else replay
+    rate = 1e-3 if algorithm == "sac" else 3e-4
+    return (
+        algorithm.upper(),
+        env,
+        num_envs,
+        {"net_arch": hidden},
+        settings | {"batch_size": batch, "learning_rate": rate},
+    )
+
+
 def main(workload: str, threads: str, steps: str, library: str = "stable_baselines3") -> None:
     torch.set_num_threads(int(threads))
-    algorithm, env_id, num_envs, policy, settings = WORKLOADS[workload]
+    algorithm, env_id, num_envs, policy, settings = WORKLOADS.get(workload) or from_shape(**json.loads(workload))
     env = make_vec_env(env_id, num_envs, seed=0)
-    model = getattr(importlib.import_module(library), algorithm)(
-        "MlpPolicy", env, policy_kwargs=policy, seed=0, **settings
-    )
+    shape = env.observation_space.shape
+    kind = "MultiInputPolicy" if shape is None else "CnnPolicy" if len(shape) == 3 else "MlpPolicy"
+    model = getattr(importlib.import_module(library), algorithm)(kind, env, policy_kwargs=policy, seed=0, **settings)
     clock = Clock()
     model.learn(int(steps), callback=clock)
     # The first quarter holds the warm-up and JAX's compiling.

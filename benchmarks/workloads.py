@@ -1,0 +1,111 @@
+"""What is timed, and against whom."""
+
+import json
+from dataclasses import asdict, dataclass
+
+TORCH, GYMNASIUM = "torch==2.13.0", "gymnasium[box2d,mujoco]==1.4.0"
+# Their pins clash, so each has an environment of its own.
+REQUIREMENTS = {
+    "sb3": [
+        TORCH,
+        GYMNASIUM,
+        "stable-baselines3==2.9.2",
+        "sb3-contrib==2.9.2",
+        "ale-py==0.12.1",
+        "opencv-python-headless",
+    ],
+    "sbx": [TORCH, GYMNASIUM, "sbx-rl==0.28.0"],
+    "rejax": ["rejax==0.1.3"],
+    "rllib": [TORCH, "ray[rllib]==2.61.0", "pettingzoo==1.28.0", "mpe2"],
+    "d3rlpy": [TORCH, "d3rlpy==2.8.1"],
+    "cpprb": ["cpprb"],
+}
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    environment: str
+    script: str
+    arguments: tuple[str, ...] = ()
+    same_env: bool = True
+    """Only a peer that steps the same env counts in the ratio."""
+
+
+SB3, SBX = Peer("SB3", "sb3", "sb3_peer.py"), Peer("SBX", "sbx", "sb3_peer.py", ("sbx",))
+REJAX = Peer("rejax (env rewritten in JAX)", "rejax", "rejax_peer.py", same_env=False)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A run off the tuned path. `passes` is PPO's epochs, or the updates for each fragment of DQN and SAC."""
+
+    algorithm: str
+    env: str
+    num_envs: int
+    fragment: int
+    batch: int
+    passes: int
+    hidden: tuple[int, ...]
+
+    def overrides(self) -> list[str]:
+        ratio = self.passes / (self.num_envs * self.fragment)
+        replay = [f"algorithm.replay_ratio={ratio}", "algorithm.learning_starts=100", "buffer.n_step=1"]
+        own = {"ppo": [f"algorithm.epochs={self.passes}"], "dqn": [*replay, "algorithm.double=false"], "sac": replay}
+        rates = ["algorithm.lr=3e-4", "algorithm.lr_schedule=constant"] if self.algorithm != "sac" else []
+        env = self.env.replace("wide_envs:", "benchmarks/wide_envs.py:")
+        sizes = [f"runner.num_envs={self.num_envs}", f"runner.fragment_length={self.fragment}"]
+        sizes += [f"algorithm.batch_size={self.batch}", f"model.hidden={list(self.hidden)}"]
+        return [f"algorithm={self.algorithm}", f"env.id={env}", *sizes, *own[self.algorithm], *rates, "compile=true"]
+
+    def __str__(self) -> str:
+        return json.dumps(asdict(self))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Without a `shape`, it is the preset `bench/<name>`."""
+
+    steps: int
+    peers: tuple[Peer, ...]
+    variants: tuple[str, ...] = ()
+    """Overrides that each give one more row."""
+    shape: Shape | None = None
+
+
+MAIN = {
+    "first_run": Workload(100_000, (SB3,)),
+    "ppo_small": Workload(100_000, (SB3, SBX, REJAX), ("connector=[normalize_obs,frame_stack]",)),
+    "ppo_wide": Workload(500_000, (SB3, SBX, REJAX)),
+    "ppo_mujoco": Workload(30_000, (SB3, SBX)),
+    "dqn": Workload(12_000, (SB3, SBX)),
+    "sac": Workload(2_000, (SB3, SBX), ("precision=bf16",)),
+    "cql": Workload(200, (Peer("d3rlpy", "d3rlpy", "d3rlpy_peer.py"),)),
+    "ppo_lstm": Workload(16_000, (Peer("sb3-contrib", "sb3", "sb3_contrib_peer.py"),)),
+    "ppo_multi": Workload(20_000, (Peer("RLlib", "rllib", "rllib_peer.py"),)),
+    "ppo_atari": Workload(5_120, (Peer("SB3", "sb3", "sb3_atari_peer.py"),)),
+}
+
+
+def _wide(steps: int, *shape: object, peers: tuple[Peer, ...] = (SB3, SBX)) -> Workload:
+    return Workload(steps, peers, shape=Shape(*shape))
+
+
+WIDE = {
+    "lunar_ppo": _wide(24_576, "ppo", "LunarLander-v3", 16, 256, 128, 4, (64, 64)),
+    "lunar_dqn_batch_37": _wide(3_000, "dqn", "LunarLander-v3", 1, 4, 37, 2, (128, 128)),
+    "hopper_sac": _wide(600, "sac", "Hopper-v5", 1, 1, 256, 1, (256, 256)),
+    "humanoid_ppo": _wide(6_144, "ppo", "Humanoid-v5", 4, 256, 256, 5, (256, 256)),
+    "dict_ppo": _wide(24_576, "ppo", "wide_envs:DictPendulum-v0", 8, 256, 256, 4, (64, 64), peers=(SB3,)),
+    "image_ppo": _wide(3_072, "ppo", "wide_envs:Catch-v0", 8, 64, 128, 4, (), peers=(SB3,)),
+    "one_env": _wide(12_288, "ppo", "Acrobot-v1", 1, 2048, 64, 10, (64, 64)),
+    "envs_1024": _wide(98_304, "ppo", "MountainCar-v0", 1024, 16, 4096, 2, (64, 64)),
+    "width_32_batch_333": _wide(29_970, "ppo", "MountainCarContinuous-v0", 9, 111, 333, 4, (32, 32)),
+    "width_1024": _wide(3_072, "ppo", "Acrobot-v1", 8, 64, 256, 4, (1024, 1024)),
+}
+WORKLOADS = MAIN | WIDE
+OPERATIONS = {
+    "replay": ("replay.py", "cpprb"),
+    "slices": ("episode_slices.py", "rllib"),
+    "serving": ("serving.py", "sb3"),
+}
