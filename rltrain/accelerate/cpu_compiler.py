@@ -28,14 +28,14 @@ OPTIONS = {
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
     """Thin products become loops, which join the operations around them. Large ones go to oneDNN."""
     (rows, inner), columns = left.shape, right.shape[1]
-    if left.dtype != torch.float32:
+    if left.dtype not in (torch.float32, torch.bfloat16):
         return NotImplemented
     if 0 < inner <= 4:
         right = torch.ops.prims.inductor_force_stride_order(right, (columns, 1))
         product = functools.reduce(torch.add, (left[:, i, None] * right[i] for i in range(inner)))
     elif columns <= 2 and left.is_contiguous() and right.t().is_contiguous():
-        product = torch.stack([(left * column).sum(1) for column in right.unbind(1)], dim=1)
-    elif not suits_onednn(rows, inner, columns):
+        product = torch.stack([(left.float() * column).sum(1) for column in right.unbind(1)], dim=1).to(left.dtype)
+    elif not suits_onednn(rows, inner, columns, left.dtype):
         if bias is None:
             return NotImplemented
         product = left @ right
@@ -50,10 +50,24 @@ def add_matmul(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> An
     return NotImplemented if scales or bias.shape != right.shape[1:] else matmul(left, right, bias)
 
 
-def suits_onednn(rows: int, inner: int, columns: int) -> bool:
+def suits_onednn(rows: int, inner: int, columns: int, dtype: torch.dtype) -> bool:
     """On AMD processors it is twice as fast as MKL, and more on narrow results, but a call costs 9 microseconds."""
-    enough = 2**18 if 2 < min(rows, columns) <= 16 else 2**21
-    return rows * inner * columns >= enough and torch.backends.mkldnn.is_available()
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return rows * inner * columns >= (2**18 if 2 < min(rows, columns) <= 16 else 2**21)
+
+
+def fuse_activations(graph: torch.fx.GraphModule) -> None:
+    """oneDNN applies a ReLU as it writes its result, which saves a pass over it."""
+    for relu in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default):
+        product = relu.args[0]
+        if str(product.target) == "mkldnn._linear_pointwise.default" and len(product.users) == 1:
+            product.update_arg(3, "relu")
+            relu.replace_all_uses_with(product)
+            graph.graph.erase_node(relu)
+    graph.recompile()
 
 
 def lower_onednn(x: Any, weight: Any, bias: Any, activation: str, scalars: Any, algorithm: Any) -> Any:
@@ -92,6 +106,7 @@ def main() -> None:
     rewrites: dict[Any, Any] = {torch.ops.aten.mm.default: matmul, torch.ops.aten.addmm.default: add_matmul}
     with torch.no_grad():
         graph = make_fx(recording.load(job["source"]), rewrites, tracing_mode="fake")(*inputs)
+        fuse_activations(graph)
         built = torch._inductor.aot_compile(graph, inputs, options=OPTIONS | {"cpp.threads": job["threads"]})
     Path(shutil.copy(str(built), library.with_suffix(".partial"))).replace(library)
 

@@ -1,5 +1,6 @@
 """Memory, files, saved state and refused input."""
 
+import copy
 import dataclasses
 import json
 import subprocess
@@ -151,14 +152,16 @@ def test_a_restored_buffer_goes_on_as_the_original_does(kind, settings, steps):
     assert_same(restored.state_dict(), original.state_dict())
 
 
-def test_saved_rows_are_in_order_of_arrival_and_never_change():
+def test_a_row_changes_only_with_its_stamp():
     buffer, columns = UniformBuffer(capacity=8, batch_size=1), counting(20)
     buffer.add(pack(Chunk(columns, 0, 10)))
-    earlier = buffer.state_dict()["rows"]
+    earlier = copy.deepcopy(buffer.checkpoint_state()["rows"])
     buffer.add(pack(Chunk(columns, 10, 13)))
-    later = buffer.state_dict()["rows"]
-    assert later["ids"].tolist() == list(range(4, 13))
-    assert_same({name: part[:6] for name, part in later.items()}, {name: part[3:] for name, part in earlier.items()})
+    later = buffer.checkpoint_state()["rows"]
+    assert sorted(later.stamps[later.stamps >= 0]) == list(range(4, 13))
+    old = np.flatnonzero((later.stamps >= 0) & (later.stamps < earlier.clock))
+    assert len(old) == 6
+    np.testing.assert_array_equal(later.data[old], earlier.data[old])
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,8 @@ class SignalOnce(rltrain.Callback):
             with (Path(run.directory) / "signals").open("a") as file:
                 file.write("x")
             if (Path(run.directory) / "signals").read_text() == "x":
+                while self.config.to == "group" and not (run.directory.parent / "1/config.yaml").exists():
+                    time.sleep(0.05)  # a worker that is still starting would die of the signal
                 target = {"self": os.getpid(), "parent": os.getppid(), "group": 0}[self.config.to]
                 os.kill(target, getattr(signal, self.config.name_of_signal))
                 self.sent = True
