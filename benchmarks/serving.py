@@ -1,6 +1,7 @@
 """Microseconds to act, evaluate and load a policy: `serving.py rltrain|sb3`."""
 
 import json
+import subprocess
 import sys
 import tempfile
 import timeit
@@ -13,6 +14,10 @@ import torch
 OBS = np.float32([1, 0, 0.5])
 
 
+def in_a_process(code: str) -> Callable[[], object]:
+    return lambda: subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def rltrain_operations(folder: str) -> dict[str, Callable[[], object]]:
     import rltrain
     from rltrain.evaluation import Evaluator
@@ -21,13 +26,16 @@ def rltrain_operations(folder: str) -> dict[str, Callable[[], object]]:
     quiet = ["env.id=Pendulum-v1", "logger=[]", "eval.episodes=0", "compile=false", "device=cpu", "threads=1"]
     run_dir = rltrain.train([*quiet, "stop.env_steps=1", f"hydra.run.dir={folder}/ppo"]).run_dir
     policy, saved = rltrain.load_policy(run_dir), SavedRun(run_dir, ["eval.episodes=50"])
+    compiled = rltrain.load_policy(run_dir, compile=True)
     evaluator = Evaluator(
         saved.config, saved.env_source(), saved.modules, saved.lineup, scored=saved.trained, horizon=None
     )
     return {
         "act": lambda: policy.act(OBS),
+        "act_compiled": lambda: compiled.act(OBS),
         "evaluate_50_episodes": evaluator.evaluate,
         "load": lambda: rltrain.load_policy(run_dir),
+        "load_in_a_new_process": in_a_process(f"import rltrain; rltrain.load_policy({str(run_dir)!r})"),
     }
 
 
@@ -41,8 +49,10 @@ def sb3_operations(folder: str) -> dict[str, Callable[[], object]]:
     model.save(Path(folder, "ppo"))
     return {
         "act": lambda: model.predict(OBS, deterministic=True),
+        "act_compiled": lambda: model.predict(OBS, deterministic=True),
         "evaluate_50_episodes": lambda: evaluate_policy(model, envs, 50),
         "load": lambda: PPO.load(Path(folder, "ppo"), device="cpu"),
+        "load_in_a_new_process": in_a_process(f"from stable_baselines3 import PPO; PPO.load({f'{folder}/ppo'!r})"),
     }
 
 
@@ -50,7 +60,7 @@ def main(library: str) -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         operations = {"rltrain": rltrain_operations, "sb3": sb3_operations}[library](folder)
-        counts = {name: 1000 if name == "act" else 1 for name in operations}
+        counts = {name: 1000 if name.startswith("act") else 1 for name in operations}
         print(
             json.dumps(
                 {name: min(timeit.repeat(operations[name], number=n, repeat=3)) / n * 1e6 for name, n in counts.items()}
