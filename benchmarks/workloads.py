@@ -15,7 +15,7 @@ REQUIREMENTS = {
         "opencv-python-headless",
     ],
     "sbx": [TORCH, GYMNASIUM, "sbx-rl==0.28.0"],
-    "rejax": ["rejax==0.1.3"],
+    "rejax": ["rejax==0.1.3", "gymnax==0.0.9"],
     "rllib": [TORCH, "ray[rllib]==2.61.0", "pettingzoo==1.28.0", "mpe2"],
     "d3rlpy": [TORCH, "d3rlpy==2.8.1"],
     "cpprb": ["cpprb"],
