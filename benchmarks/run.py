@@ -116,16 +116,20 @@ def compare(name: str, options: argparse.Namespace, scratch: str) -> None:
     best = {peer: max(thread_counts, key=lambda n, peer=peer: tried[peer, n].rate) for peer in peers}
     results = {peer: tried[peer, best[peer]] for peer in peers}
     fastest = max((peer for peer in peers if peer.same_env), key=lambda peer: results[peer].rate)
-    repeats = [run_peer(pythons[fastest], name, fastest, best[fastest], data) for _ in range(options.repeats - 1)]
-    results[fastest] = median([results[fastest], *repeats])
 
-    for variant in ("", *WORKLOADS[name].variants):
-        overrides = [f"device={options.device}", *variant.split(), *(f"dataset.path={path}" for path in data)]
-        cache = options.cache or tempfile.mkdtemp(dir=scratch)
-        cold = run_rltrain(name, overrides, cache).seconds
-        ours = median([run_rltrain(name, overrides, cache) for _ in range(options.repeats)])
+    base = [f"device={options.device}", *(f"dataset.path={path}" for path in data)]
+    caches = {variant: options.cache or tempfile.mkdtemp(dir=scratch) for variant in ("", *WORKLOADS[name].variants)}
+    cold = {variant: run_rltrain(name, base + variant.split(), cache).seconds for variant, cache in caches.items()}
+    # In turns, since a shared machine's speed drifts.
+    theirs, ours = [], {variant: [] for variant in caches}
+    for _ in range(options.repeats):
+        theirs.append(run_peer(pythons[fastest], name, fastest, best[fastest], data))
+        for variant, cache in caches.items():
+            ours[variant].append(run_rltrain(name, base + variant.split(), cache))
+    results[fastest] = median(theirs)
+    for variant, result in ((variant, median(runs)) for variant, runs in ours.items()):
         trainer = f"rltrain `{variant}`" if variant else "rltrain"
-        print_row(name, trainer, ours, ours.rate / results[fastest].rate, None if options.cache else cold)
+        print_row(name, trainer, result, result.rate / results[fastest].rate, None if options.cache else cold[variant])
     for peer, result in results.items():
         print_row(name, peer.name, result)
 

@@ -78,7 +78,7 @@ MAIN = {
     "ppo_small": Workload(100_000, (SB3, SBX, REJAX), ("connector=[normalize_obs,frame_stack]",)),
     "ppo_wide": Workload(500_000, (SB3, SBX, REJAX)),
     "ppo_mujoco": Workload(30_000, (SB3, SBX)),
-    "dqn": Workload(12_000, (SB3, SBX)),
+    "dqn": Workload(12_000, (SB3, SBX), ("threads=1",)),
     "sac": Workload(2_000, (SB3, SBX), ("precision=bf16",)),
     "cql": Workload(200, (Peer("d3rlpy", "d3rlpy", "d3rlpy_peer.py"),)),
     "ppo_lstm": Workload(16_000, (Peer("sb3-contrib", "sb3", "sb3_contrib_peer.py"),)),

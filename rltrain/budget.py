@@ -12,8 +12,7 @@ from rltrain.errors import UserError
 from rltrain.policy_module import PolicyModule
 
 _COMPILE_SECONDS = 20.0  # a cold compile, about
-# The size of an update, as rows times weights, above which a GPU pays, and above which more CPU threads do.
-_GPU_WORK, _THREADS_WORK = 4e6, 2e7
+_THREAD_WORK = 4_000_000  # rows times weights of an update that keep one thread busy; above that a GPU pays too
 
 
 @dataclass(frozen=True)
@@ -51,14 +50,13 @@ def _work(module: PolicyModule) -> int:
 
 
 def choose_threads(modules: Iterable[PolicyModule]) -> int:
-    large = max(map(_work, modules)) >= _THREADS_WORK
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, 8) if large else 1
+    return max(1, min(cores, 8, max(map(_work, modules)) // _THREAD_WORK))
 
 
 def choose_device(requested: str, modules: Iterable[PolicyModule]) -> str:
     if requested == "auto":
-        return "cuda" if max(map(_work, modules)) >= _GPU_WORK and torch.cuda.is_available() else "cpu"
+        return "cuda" if max(map(_work, modules)) >= _THREAD_WORK and torch.cuda.is_available() else "cpu"
     available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     if requested not in available and not (requested == "cuda" and len(available) > 1):
         raise UserError(f"device={requested} is not available here. Choices: auto, {', '.join(available)}.")

@@ -7,11 +7,14 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 Tree: TypeAlias = Any
+_NODES = (dict, tuple)
 
 
 def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `function` leaf by leaf. `tree` gives the structure; the others are looked up by its keys."""
     if isinstance(tree, dict):
+        if not others:
+            return {key: tree_map(function, x) if isinstance(x, _NODES) else function(x) for key, x in tree.items()}
         return {key: tree_map(function, item, *[other[key] for other in others]) for key, item in tree.items()}
     if isinstance(tree, tuple):
         return tuple(tree_map(function, item, *[other[i] for other in others]) for i, item in enumerate(tree))
@@ -19,11 +22,15 @@ def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
 
 
 def leaves(tree: Tree) -> list[Any]:
-    if isinstance(tree, dict):
-        return [leaf for item in tree.values() for leaf in leaves(item)]
-    if isinstance(tree, tuple):
-        return [leaf for item in tree for leaf in leaves(item)]
-    return [tree]
+    if not isinstance(tree, _NODES):
+        return [tree]
+    found: list[Any] = []
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(item, _NODES):
+            found += leaves(item)
+        else:
+            found.append(item)
+    return found
 
 
 def assign(target: Tree, index: Any, source: Tree) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from rltrain.errors import UserError
 from rltrain.trees import Tree, leaves, tree_map
 
 log = logging.getLogger("rltrain")
+_LAYOUT = operator.attrgetter("shape", "dtype")
 
 
 class Accelerator:
@@ -58,10 +60,10 @@ class Compiled:
         self._variants: dict[Any, _Variant] = {}
 
     def __call__(self, *arguments: Tree) -> Tree:
-        inputs = [tensor.contiguous() for tensor in leaves(arguments)]
+        inputs = list(map(Tensor.contiguous, leaves(arguments)))
         # Compiled code checks nothing, so whatever decides how it reads its inputs is part of the key.
         names = [tuple(argument) for argument in arguments if isinstance(argument, dict)]
-        key = (self._accelerator.compile, *names, *[(tensor.shape, tensor.dtype) for tensor in inputs])
+        key = (self._accelerator.compile, *names, *map(_LAYOUT, inputs))
         variant = self._variants.get(key)
         if variant is None:
             variant = self._variants[key] = _Variant(self._function, arguments, self._accelerator)

@@ -35,6 +35,9 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
         product = functools.reduce(torch.add, (left[:, i, None] * right[i] for i in range(inner)))
     elif columns <= 2 and left.is_contiguous() and right.t().is_contiguous():
         product = torch.stack([(left.float() * column).sum(1) for column in right.unbind(1)], dim=1).to(left.dtype)
+    elif min(rows, columns) <= 4 and inner <= 256 and left.t().is_contiguous() and right.is_contiguous():
+        few, many = (left.t(), right) if rows <= columns else (right, left.t())  # the gradient of a thin layer
+        product = torch.stack([(column[:, None] * many).sum(0) for column in few.unbind(1)], dim=int(rows > columns))
     elif not suits_onednn(rows, inner, columns, left.dtype):
         if bias is None:
             return NotImplemented

@@ -61,7 +61,7 @@ class MetricsConfig:
 class Settings:
     seed: int = setting(0, "Every random generator derives from this", at_least=0)
     device: str = setting("auto", "auto, cpu, cuda or cuda:N")
-    threads: int | None = setting(None, "CPU threads; by default one, or all cores for a large model", at_least=1)
+    threads: int | None = setting(None, "CPU threads; by default as many as an update keeps busy", at_least=1)
     compile: str = setting("auto", "auto compiles runs long enough to gain", choices=("auto", "true", "false"))
     precision: str = setting("fp32", "bf16 runs the hidden layers in bfloat16", choices=("fp32", "bf16"))
     plugins: list[str] = setting([], "Local files with plugins or env registrations")
