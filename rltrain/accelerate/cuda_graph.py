@@ -34,7 +34,8 @@ def capture(
         with torch.cuda.graph(graph, stream=stream):
             outputs = list(run(*inputs))
 
-    def replay(arguments: list[Tensor]) -> list[Tensor]:
+    # The graph holds bare pointers, so what they point to must live as long as it does.
+    def replay(arguments: list[Tensor], _alive: object = (run, inputs)) -> list[Tensor]:
         stage.upload(arguments)
         graph.replay()
         return outputs
