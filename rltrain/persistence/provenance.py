@@ -26,7 +26,7 @@ def record(directory: Path, config: dict[str, Any], overrides: Sequence[str], sw
         "python": platform.python_version(),
         "platform": platform.platform(),
         "packages": _installed(),
-        "git": _git_state(directory),
+        "git": _git_state(),
         "sources": _copy_sources(directory, config),
     }
     files.write_json(directory / RUN_FILE, values)
@@ -56,17 +56,16 @@ def _installed() -> dict[str, str]:
     return dict(sorted(folder.stem.rpartition("-")[::2] for folder in folders))
 
 
-def _git_state(directory: Path) -> dict[str, Any] | None:
-    def git(*arguments: str) -> bytes:
-        return subprocess.run(["git", *arguments], capture_output=True, check=True).stdout
+def _git_state() -> dict[str, Any] | None:
+    """The names of changed files, and not their contents: runs get shared, and a diff can hold anything."""
+
+    def git(*arguments: str) -> list[str]:
+        return subprocess.run(["git", *arguments], capture_output=True, text=True, check=True).stdout.splitlines()
 
     try:
-        commit, changes = git("rev-parse", "HEAD").decode().strip(), git("diff", "HEAD")
+        return {"commit": git("rev-parse", "HEAD")[0], "changed": git("diff", "--name-only", "HEAD")}
     except (OSError, subprocess.CalledProcessError):
         return None
-    if changes:
-        (directory / "uncommitted.patch").write_bytes(changes)
-    return {"commit": commit, "uncommitted_changes": bool(changes)}
 
 
 def _copy_sources(directory: Path, config: dict[str, Any]) -> dict[str, str]:

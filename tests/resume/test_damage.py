@@ -179,7 +179,7 @@ def test_a_run_records_what_made_it_and_outlives_its_source_files(train, tmp_pat
     record = json.loads((run_dir / "run.json").read_text())
     assert record["packages"]["torch"] == torch.__version__
     assert record["git"]["commit"] == subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
-    assert "# edited" in (run_dir / "uncommitted.patch").read_text()
+    assert record["git"]["changed"] == ["game.py"]
     monkeypatch.chdir(tmp_path)
     shutil.rmtree(project)
     for steps in (40, 60):
