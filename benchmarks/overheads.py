@@ -92,9 +92,8 @@ def main() -> None:
         for count in (3, 100):
             overrides = ["env=pettingzoo", "runner.num_envs=8", "runner.fragment_length=128", "stop.env_steps=6144"]
             cost = microseconds_per_iteration([*overrides, f"env.kwargs.count={count}"], kind)
-            print(
-                f"ppo, {kind.__name__}, {count} agents: {cost / 1024 / (count if kind is Simultaneous else 1):.1f} µs an agent step"
-            )
+            agent_steps = 1024 * (count if kind is Simultaneous else 1)
+            print(f"ppo, {kind.__name__}, {count} agents: {cost / agent_steps:.1f} µs an agent step")
 
 
 if __name__ == "__main__":

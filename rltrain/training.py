@@ -23,6 +23,7 @@ from rltrain.interrupts import INTERRUPTED, deferred_signals
 from rltrain.persistence import files, provenance
 from rltrain.persistence.checkpoints import Checkpoints
 from rltrain.persistence.files import CONFIG_FILE, RESULT_FILE
+from rltrain.persistence.policy_file import POLICY_FILE
 from rltrain.protocols import Callback
 from rltrain.run import Run
 from rltrain.saved_run import GIVEN_IN_PYTHON, SavedRun
@@ -120,7 +121,8 @@ def _execute(
 ) -> Result:
     checkpoints = Checkpoints(directory, keep=config.checkpoint.keep)
     state = None if origin else checkpoints.load_newest()
-    if not origin and not state and not config.checkpoint.enabled:
+    # Only a run that was killed before its first step starts over.
+    if not origin and not state and ((directory / POLICY_FILE).exists() or not config.checkpoint.enabled):
         raise UserError(f"{directory} has no checkpoint. To keep its weights, start a run with init_from={directory}.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(global_generators(derive_seed(config.seed, "globals")))

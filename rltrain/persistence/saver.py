@@ -52,7 +52,8 @@ class Saver(Callback):
             if not all(weight.isfinite().all() for weight in module.parameters()):
                 raise UserError(f"The weights of policy '{name}' became NaN or infinite. Lower the learning rate.")
         policy = self._policy()
-        states.save(run.directory / POLICY_FILE, policy, version=FORMAT_VERSION)
+        if run.iterations:
+            states.save(run.directory / POLICY_FILE, policy, version=FORMAT_VERSION)
         if run.config.checkpoint.enabled:
             state = {
                 "run": run.state_dict(),

@@ -119,6 +119,15 @@ def test_a_damaged_checkpoint_is_passed_over_and_named(train, rows, notices, dam
         rltrain.resume(run_dir, ["stop.env_steps=200"])
 
 
+def test_a_run_whose_checkpoints_are_gone_is_not_started_over(train):
+    run_dir = train(*DQN, "stop.env_steps=40").run_dir
+    shutil.rmtree(run_dir / "checkpoints")
+    policy = (run_dir / "policy.pt").read_bytes()
+    with pytest.raises(UserError, match=r"no checkpoint.*init_from"):
+        rltrain.resume(run_dir, ["stop.env_steps=80"])
+    assert (run_dir / "policy.pt").read_bytes() == policy
+
+
 def test_a_newer_format_is_refused(train):
     run_dir = train(*DQN, "stop.env_steps=20").run_dir
     for path in (max(run_dir.glob("checkpoints/*.pt")), run_dir / "policy.pt"):
