@@ -14,7 +14,7 @@ def derive_seed(seed: int, *names: object) -> int:
 
 
 def global_state() -> tuple[Any, ...]:
-    """The global generators, for a checkpoint."""
+    """The global generators of Python, NumPy and torch on the CPU."""
     return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
@@ -27,7 +27,7 @@ def set_global_state(state: tuple[Any, ...]) -> None:
 @contextlib.contextmanager
 def global_generators(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators for a block, and put them back after it. Users' envs and layers draw from them."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    before = global_state()
     gpus = [device] if device and device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus):
         random.seed(seed)
@@ -39,5 +39,4 @@ def global_generators(seed: int, device: torch.device | None = None) -> Iterator
         try:
             yield
         finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+            set_global_state(before)
