@@ -10,10 +10,10 @@ from torch import Tensor
 from rltrain.connectors import zero_unless
 from rltrain.episodes.columnar import Episodes, concatenated_ranges
 from rltrain.errors import UserError
-from rltrain.minibatches import minibatches, view_gather
+from rltrain.minibatches import minibatches
 from rltrain.networks import Observations, Sequences
 from rltrain.protocols import Batch
-from rltrain.trees import Tree, leaves, tree_map
+from rltrain.trees import Tree, blank_rows, leaves, tree_map
 from rltrain.views import ABSENT
 
 if TYPE_CHECKING:
@@ -62,10 +62,10 @@ class Batches:
             size = min(max(self._module.batch_size, 256), 1024)
             blocks = np.pad(rows, (0, -len(rows) % size), constant_values=ABSENT).reshape(-1, size)
             views = self._module.pipeline.views | self._module.state_views
-            gathers = {name: view_gather(episodes, view, blocks) for name, view in views.items()}
+            gathers = {name: episodes.locate(view, blocks) for name, view in views.items()}
             results = [compiled(raw).to("cpu") for raw in minibatches(gathers, len(blocks))]
             values = torch.cat(results).numpy()[: len(rows)]
-            column = np.zeros((episodes.offsets[-1], *values.shape[1:]), values.dtype)
+            column = blank_rows(values, episodes.offsets[-1])
             column[rows] = values
             return column
 

@@ -1,7 +1,7 @@
 """Connectors shape what a policy sees and learns from. One pipeline serves acting, learning, evaluation and export."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,7 +99,7 @@ class Pipeline(nn.Module):
         for connector in self._processors:
             connector.process(episodes)
 
-    def observe(self, episodes: Episodes, device: torch.device) -> None:
+    def observe(self, episodes: Episodes, to_tensors: Callable[[Tree], Tree]) -> None:
         # Last first, so that each connector sees its input under the statistics that the steps were taken with.
         for plan in reversed(self._observer_plans):
             rows = episodes.step_rows
@@ -107,7 +107,7 @@ class Pipeline(nn.Module):
                 block = rows[start : start + 4096]
                 raw = {name: episodes.view(view, block) for name, view in plan.views.items()}
                 with torch.no_grad():
-                    plan.run(tree_map(lambda array: torch.as_tensor(array, device=device), raw), observe=True)
+                    plan.run(to_tensors(raw), observe=True)
 
 
 def _without_mask(spaces: Spaces) -> Space:

@@ -40,7 +40,7 @@ class Learner:
         return priorities.cpu()[:rows]
 
     def observe(self, episodes: Episodes) -> None:
-        self._pipeline.observe(episodes, self.module.accelerator.device)
+        self._pipeline.observe(episodes, self.module.accelerator.tensors)
 
     def check_finite(self) -> None:
         for step in self.module.setup.steps:

@@ -86,7 +86,7 @@ class PolicyModule(nn.Module):
     def outputs(self) -> dict[str, Tree]:
         """Zero-row arrays with the shape and dtype of each column that acting produces."""
         device = self.accelerator.device
-        values = tree_map(lambda leaf: torch.as_tensor(leaf, device=device), zeros(self.pipeline.observation_space, 1))
+        values = self.accelerator.tensors(zeros(self.pipeline.observation_space, 1))
         past = {name: torch.zeros(1, *shape, device=device) for name, shape in self._state_widths.items()}
         obs = Observations(values, None, Sequences(1, past) if past else None)
         with torch.no_grad():

@@ -20,7 +20,7 @@ Batch = dict[str, Any]
 
 
 class Stateful(Protocol):
-    """State is nested dicts and lists of arrays, tensors and JSON values."""
+    """State is nested dicts, lists and tuples of arrays, tensors and plain values."""
 
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any]) -> None: ...

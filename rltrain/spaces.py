@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sp
 from torch import Tensor, nn
 
 from rltrain.errors import UserError
-from rltrain.trees import Tree, leaves, tree_map
+from rltrain.trees import Tree, leaves, leaves_like, tree_map
 
 MASK = "action_mask"
 CENTRAL = "central_state"
@@ -95,6 +95,11 @@ def is_image(space: Space) -> bool:
     return min(space.shape[-3:-1] if has_channels_last(space) else space.shape[-2:]) >= smallest
 
 
+def holds_bytes(space: Space) -> bool:
+    """Whether its values run from 0 to 255, which models scale to [0, 1]."""
+    return isinstance(space, Box) and space.dtype == np.uint8 and space.high.max() == 255
+
+
 def has_image(space: Space) -> bool:
     return any(map(is_image, leaves(space_tree(space))))
 
@@ -175,7 +180,7 @@ class Flatten(nn.Module):
         self.width = sum(part.width for part in self.parts if isinstance(part, _FlattenLeaf))
 
     def forward(self, values: Tree) -> Tensor:
-        in_order = leaves(tree_map(lambda _, value: value, self.structure, values))
+        in_order = leaves_like(self.structure, values)
         vectors = [part.forward(value) for part, value in zip(self.parts, in_order, strict=True)]
         return vectors[0] if len(vectors) == 1 else torch.cat(vectors, dim=1)
 
@@ -187,7 +192,7 @@ class _FlattenLeaf(nn.Module):
     def __init__(self, space: Any) -> None:
         super().__init__()
         self.one_hot = isinstance(space, Discrete | MultiDiscrete)
-        self.bytes = isinstance(space, Box) and space.dtype == np.uint8 and space.high.max() == 255
+        self.bytes = holds_bytes(space)
         self.size = self.width = math.prod(space.shape)
         if self.one_hot:
             counts, starts = (array.ravel() for array in categories(space))

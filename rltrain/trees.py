@@ -6,6 +6,8 @@ These run several times per env step, where torch's general pytree functions wou
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Tree: TypeAlias = Any
 _NODES = (dict, tuple)
 
@@ -31,6 +33,21 @@ def leaves(tree: Tree) -> list[Any]:
         else:
             found.append(item)
     return found
+
+
+def leaves_like(structure: Tree, values: Tree) -> list[Any]:
+    """The leaves of `values` in the order of `structure`, whatever the order of its own keys."""
+    return leaves(tree_map(lambda _, value: value, structure, values))
+
+
+def branches(tree: Tree) -> Any:
+    """What two trees must share to be walked together: a dict's keys, a tuple's indices, None for a leaf."""
+    return tree.keys() if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, tuple) else None
+
+
+def blank_rows(column: Tree, *batch: int) -> Tree:
+    """Zeros like a column, with these axes in place of its first."""
+    return tree_map(lambda leaf: np.zeros((*batch, *leaf.shape[1:]), leaf.dtype), column)
 
 
 def assign(target: Tree, index: Any, source: Tree) -> None:

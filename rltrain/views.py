@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from rltrain.config.fields import setting
 from rltrain.errors import UserError
 from rltrain.trees import Tree, tree_map
 
@@ -13,6 +14,9 @@ ABSENT = -1
 
 PRESENT = "present"
 """A column that is never stored: true wherever the episode has an observation."""
+
+Gather = tuple[Tree, np.ndarray | None]
+"""A column and the rows to take from it; or values that are ready, with `None`."""
 
 
 def follows_observations(column: str) -> bool:
@@ -79,13 +83,13 @@ def take(column: Tree, rows: np.ndarray) -> Tree:
 class BatchSpec:
     """What a learner asks of its buffer. docs/buffers.md describes the batches that follow from it."""
 
-    batch_size: int
+    batch_size: int = setting(1, at_least=1)
     """Rows in a batch: steps, or sequences where `seq_len` is set."""
-    gamma: float = 0.99
+    gamma: float = setting(0.99, at_least=0, at_most=1)
     views: Mapping[str, View] = field(default_factory=lambda: {"obs": View("obs")})
     """Gathered at every step."""
-    seq_len: int | None = None
-    burn_in: int = 0
+    seq_len: int | None = setting(None, at_least=1)
+    burn_in: int = setting(0, at_least=0)
     start_views: Mapping[str, View] = field(default_factory=dict)
     """Gathered once for each sequence, at its first position, burn-in included: a memory model's state."""
     columns: Mapping[str, Tree] | None = None

@@ -39,6 +39,14 @@ class Accelerator:
     def __call__(self, function: Callable[..., Tree]) -> "Compiled":
         return Compiled(function, self)
 
+    def tensors(self, values: Tree) -> Tree:
+        """Arrays or tensors, as tensors on the device."""
+        return tree_map(lambda leaf: torch.as_tensor(leaf, device=self.device), values)
+
+    def on_arrays(self, function: Callable[[Tree], Tree], arrays: Tree) -> Tree:
+        """The result of a tensor function, as arrays."""
+        return tree_map(lambda leaf: leaf.numpy(force=True), function(self.tensors(arrays)))
+
     def fall_back(self, error: Exception) -> None:
         if self.strict:
             raise UserError(f"compile=true, but {error}\nPass compile=auto to run this part eagerly.") from error

@@ -14,7 +14,6 @@ from rltrain.accelerate.accelerator import Accelerator
 from rltrain.accelerate.allocator import keep_freed_memory
 from rltrain.accelerate.optimizer import Adam
 from rltrain.errors import NonFiniteError
-from rltrain.trees import tree_map
 
 Batch = dict[str, Any]
 
@@ -57,7 +56,7 @@ class FusedStep:
         self._training = training
         self.phases = phases
         self.calls = 0
-        self._prepare, self._finish_priority, self._device = prepare, finish_priority, accelerator.device
+        self._prepare, self._finish_priority, self._accelerator = prepare, finish_priority, accelerator
         self._period = math.lcm(*(phase.every for phase in phases))
         due = [tuple(i for i, phase in enumerate(phases) if call % phase.every == 0) for call in range(self._period)]
         compiled = {indices: accelerator(functools.partial(self._run, indices)) for indices in set(due)}
@@ -72,7 +71,7 @@ class FusedStep:
         """Every phase's loss and metrics on a batch, without learning from it."""
         metrics: dict[str, Tensor] = {}
         with torch.no_grad():
-            batch = self._prepare(tree_map(lambda values: values.to(self._device), raw))
+            batch = self._prepare(self._accelerator.tensors(raw))
             for phase in self.phases:
                 metrics |= _metrics(phase, phase.loss(batch))
         return {name: float(value) for name, value in metrics.items()}

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -46,6 +47,8 @@ def check_ranges(config: Any, prefix: str) -> None:
         key, value = f"{prefix}{field.name}", getattr(config, field.name)
         for name, section in sections(value).items():
             check_ranges(section, f"{key}{name}.")
+        if field.type in (int, int | None) and not isinstance(value, numbers.Integral | None):
+            raise UserError(f"{key}={value!r} must be an integer.")
         for item in value if isinstance(value, list) else [value]:
             if item is not None:
                 _check_item(key, item, field.metadata.get("bounds", {}), field.metadata.get("choices", ()))

@@ -9,7 +9,6 @@ from typing import Any, cast
 
 import numpy as np
 import psutil
-import torch
 from gymnasium.spaces import Box, Space
 
 from rltrain.connectors import Connector
@@ -21,7 +20,7 @@ from rltrain.lineup import Lineup
 from rltrain.policy_module import PolicyModule
 from rltrain.protocols import Runner, RunnerSetup, Sample
 from rltrain.spaces import Spaces, space_tree, zeros
-from rltrain.trees import Tree, tree_map
+from rltrain.trees import Tree, blank_rows, tree_map
 
 log = logging.getLogger("rltrain")
 
@@ -104,13 +103,9 @@ class Feed:
         module, rows = self._module, piece.offsets.item(-1)
         actions = _like(zeros(self.spaces.action, 0), piece.columns["actions"])
         actions = tree_map(_clipped, space_tree(self.spaces.action), actions)
-        actions = tree_map(lambda leaf: torch.as_tensor(leaf, device=module.accelerator.device), actions)
-        actions = tree_map(lambda leaf: leaf.numpy(force=True), module.pipeline.action_map.from_env(actions))
-        logged = piece.columns | {"actions": actions}
+        logged = piece.columns | {"actions": module.accelerator.on_arrays(module.pipeline.action_map.from_env, actions)}
         columns = {
-            name: _like(blank, logged[name])
-            if name in logged
-            else tree_map(lambda leaf: np.zeros((rows, *leaf.shape[1:]), leaf.dtype), blank)
+            name: _like(blank, logged[name]) if name in logged else blank_rows(blank, rows)
             for name, blank in self._columns.items()
         }
         return replace(piece, columns=columns, policy=module.name)

@@ -1,7 +1,6 @@
 """Plays a saved policy, and writes its episodes as a Minari dataset."""
 
 import dataclasses
-import math
 import re
 import tempfile
 from collections import defaultdict
@@ -11,23 +10,18 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
-from torch import Tensor
 
-from rltrain.algorithm import Algorithm
 from rltrain.config.dataset import minari_root
+from rltrain.config.overriding import with_overrides
 from rltrain.datasets.summary import Summary
-from rltrain.distributions import ActionHead
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError, require
-from rltrain.networks import Observations
 from rltrain.policy_module import PolicyModule
 from rltrain.protocols import EnvSource
 from rltrain.sampling.sampler import Sampler, SamplerSettings
 from rltrain.saved_run import SavedRun
 from rltrain.seeding import derive_seed, global_generators
-from rltrain.spaces import space_tree
-from rltrain.trees import Tree, tree_map
+from rltrain.trees import tree_map
 
 _ID = re.compile(r"([-\w]{2,}/)*[-\w]+-v[0-9]+")
 _ENDLESS = 100_000
@@ -47,7 +41,7 @@ def record(run: SavedRun, count: int, actions: str, *, folder: Path, dataset_id:
         raise UserError("A Minari dataset holds the steps of one agent, and this env has several.")
     module = run.modules[run.lineup.seatings[0][None]]
     if actions == "random":
-        module.algorithm = _RandomActions(module.setup.action_space)
+        module.algorithm = with_overrides(run.values, ["algorithm=random"]).algorithm.build(module.setup)
     metadata = {
         "dataset_id": dataset_id or (folder.name if _ID.fullmatch(folder.name) else f"{actions}-v0"),
         "algorithm_name": "random" if actions == "random" else run.config.algorithm.plugin.name,
@@ -68,27 +62,6 @@ def record(run: SavedRun, count: int, actions: str, *, folder: Path, dataset_id:
     return folder, summary
 
 
-class _RandomActions(Algorithm):
-    """Uniform over the legal choices and the bounded dimensions, and standard normal over the unbounded ones."""
-
-    def __init__(self, space: gym.Space) -> None:
-        super().__init__()
-        self.space, self.head = space_tree(space), ActionHead(space)
-        self.noise_width = self.head.noise_width
-
-    def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Tree]:
-        assert noise is not None
-
-        def spread(space: gym.Space, draws: Tensor) -> Tensor:
-            if not isinstance(space, gym.spaces.Box):
-                return draws
-            bounded = torch.as_tensor(space.bounded_below & space.bounded_above, device=draws.device)
-            return torch.where(bounded, (draws / math.sqrt(2)).erf(), draws)
-
-        policy = self.head(noise.new_zeros(len(noise), self.head.width), obs.action_mask)
-        return {"actions": tree_map(spread, self.space, policy.sample(noise))}
-
-
 def _play(
     run: SavedRun, source: EnvSource, module: PolicyModule, count: int, seed: int, *, explore: bool
 ) -> Iterator[Episodes]:
@@ -103,10 +76,7 @@ def _play(
         left = count
         while left:
             (fresh,) = sampler.sample(ticks=100).episodes.values()
-            actions = tree_map(
-                lambda leaf: torch.as_tensor(leaf, device=module.accelerator.device), fresh.columns["actions"]
-            )
-            actions = tree_map(lambda leaf: leaf.numpy(force=True), module.pipeline.to_env(actions))
+            actions = module.accelerator.on_arrays(module.pipeline.to_env, fresh.columns["actions"])
             columns = {"obs": fresh.columns["obs"], "actions": actions, "rewards": fresh.columns["rewards"]}
             # Ids go round the envs, so the lowest give each env its share. The first to finish would be the short ones.
             for chunk in dataclasses.replace(fresh, columns=columns).select(fresh.ids < count):

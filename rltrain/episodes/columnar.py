@@ -13,7 +13,7 @@ from rltrain.episodes.packing import Block, block_of, id_array, joined_columns, 
 from rltrain.episodes.single_agent import SingleAgentEpisode
 from rltrain.episodes.values import object_array
 from rltrain.trees import Tree
-from rltrain.views import ABSENT, PRESENT, View, follows_observations, take
+from rltrain.views import ABSENT, PRESENT, Gather, View, follows_observations, take
 
 DEFAULT_POLICY = "default"
 _CHUNK_FIELDS = ("lookback", "ids", "t_started", "terminated", "truncated", "agents", "game_notes")
@@ -187,11 +187,15 @@ class Episodes:
 
     def view(self, view: View, rows: np.ndarray | None = None) -> Tree:
         """The view at each of `rows` (by default the steps), as new arrays. An `ABSENT` row gives zeros."""
-        rows = self.step_rows if rows is None else rows
+        column, rows = self.locate(view, self.step_rows if rows is None else rows)
+        return column if rows is None else take(column, rows)
+
+    def locate(self, view: View, rows: np.ndarray) -> Gather:
+        """Where the view's values at each of `rows` lie."""
         if view.shifts != (0,) or view.stacked or not follows_observations(view.column):
             rows = self.shifted(rows, view.shifts, with_last=follows_observations(view.column))
             rows = rows if view.stacked else rows[..., 0]
-        return rows != ABSENT if view.column == PRESENT else take(self.columns[view.column], rows)
+        return (rows != ABSENT, None) if view.column == PRESENT else (self.columns[view.column], rows)
 
     def shifted(self, rows: np.ndarray, shifts: tuple[int, ...], *, with_last: bool) -> np.ndarray:
         """`rows + shifts` along a new last axis, and `ABSENT` where that leaves the chunk and its lookback."""

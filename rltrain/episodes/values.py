@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rltrain.trees import Tree, tree_map
+from rltrain.trees import Tree, branches, tree_map
 
 _IMMUTABLE = (int, float, str, bytes, np.number, np.bool_, type(None))
 
@@ -77,36 +77,29 @@ def filled_like(example: Tree, fill: Any) -> Tree:
     return fill if isinstance(fill, dict | tuple) else tree_map(filled_leaf, example)
 
 
-def _branches(item: Any) -> Any:
-    """What two items must share to be walked together: a dict's keys, a tuple's indices, None for a leaf."""
-    if isinstance(item, dict):
-        return item.keys()
-    return range(len(item)) if isinstance(item, tuple) else None
-
-
 def same(one: Tree, other: Tree) -> bool:
     """Equal in structure and value, with NaN equal to NaN."""
-    branches = _branches(one)
-    if branches != _branches(other):
+    keys = branches(one)
+    if keys != branches(other):
         return False
-    if branches is not None:
-        return all(same(one[key], other[key]) for key in branches)
+    if keys is not None:
+        return all(same(one[key], other[key]) for key in keys)
     one, other = np.asarray(one), np.asarray(other)
     return one.shape == other.shape and bool(((one == other) | ((one != one) & (other != other))).all())
 
 
 def stack(items: Sequence[Any], column: str) -> Tree:
     """A non-empty list of items as a tree of arrays."""
-    branches = _branches(items[0])
-    if branches is None:
+    keys = branches(items[0])
+    if keys is None:
         try:
             array = np.array(items)
         except ValueError:
             raise ValueError(f"The items of '{column}' differ in shape, so they form no array.") from None
         return array.astype(object) if array.dtype.kind in "SU" else array
-    if any(_branches(item) != branches for item in items):
+    if any(branches(item) != keys for item in items):
         raise ValueError(f"The items of '{column}' differ in their keys or lengths, so they form no arrays.")
-    parts = {key: stack([item[key] for item in items], column) for key in branches}
+    parts = {key: stack([item[key] for item in items], column) for key in keys}
     return parts if isinstance(items[0], dict) else tuple(parts.values())
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from rltrain.policy_module import PolicyModule
 from rltrain.sampling.actor import ActingStep
 from rltrain.spaces import CENTRAL
-from rltrain.trees import Tree, leaves, tree_map
+from rltrain.trees import Tree, blank_rows, leaves, leaves_like, tree_map
 
 STATE, NEXT = "state.", "next_"
 
@@ -34,7 +34,7 @@ class FlatStep(nn.Module):
         self.output_names = [*self.actions, *(NEXT + name for name in self.states)]
 
     def blank_inputs(self, rows: int) -> dict[str, np.ndarray]:
-        return {name: np.zeros((rows, *blank.shape[1:]), blank.dtype) for name, blank in self._blanks.items()}
+        return blank_rows(self._blanks, rows)
 
     def observation_inputs(self, obs: Tree) -> dict[str, Any]:
         return {name: leaf for name, leaf in flat(self._input_names["obs"], obs).items() if name in self._blanks}
@@ -55,7 +55,7 @@ class FlatStep(nn.Module):
 
 
 def flat(names: Tree, values: Tree) -> dict[str, Any]:
-    return dict(zip(leaves(names), leaves(tree_map(lambda _, value: value, names, values)), strict=True))
+    return dict(zip(leaves(names), leaves_like(names, values), strict=True))
 
 
 def _names(tree: Tree, name: str) -> Tree:

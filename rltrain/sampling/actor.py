@@ -10,7 +10,7 @@ from torch import Tensor
 from rltrain.accelerate import Accelerator
 from rltrain.connectors import select, zero_unless
 from rltrain.policy_module import PolicyModule
-from rltrain.trees import Tree, assign, leaves, tree_map
+from rltrain.trees import Tree, assign, blank_rows, leaves, tree_map
 from rltrain.views import PRESENT, follows_observations
 
 
@@ -27,11 +27,11 @@ class ActingStep:
         """`obs`, and whichever of `first`, `rewards` and named infos the views need."""
         viewed = [view.column for view in self._views.values()]
         names = [name for name in viewed if name in ("obs", "rewards") or name.startswith("infos.")]
-        inputs = {name: _zeros(self._columns[name], rows) for name in names}
+        inputs = {name: blank_rows(self._columns[name], rows) for name in names}
         return inputs | ({"first": np.zeros(rows, bool)} if self._depths else {})
 
     def blank_history(self, rows: int) -> dict[str, Tree]:
-        return {column: _zeros(self._columns[column], rows, depth) for column, depth in self._depths.items()}
+        return {column: blank_rows(self._columns[column], rows, depth) for column, depth in self._depths.items()}
 
     def __call__(
         self, inputs: Mapping[str, Tree], history: Mapping[str, Tree]
@@ -63,10 +63,6 @@ def _push(past: Tree, newest: Tree) -> Tree:
     return tree_map(lambda old, new: torch.cat([old[:, 1:], new.unsqueeze(1)], dim=1), past, newest)
 
 
-def _zeros(column: Tree, *batch: int) -> Tree:
-    return tree_map(lambda leaf: np.zeros((*batch, *leaf.shape[1:]), leaf.dtype), column)
-
-
 class Actor:
     """Acts on a fixed number of rows. Write to `inputs`, then call it. Without an `rng` it acts greedily.
 
@@ -90,7 +86,7 @@ class Actor:
         if rng is not None:
             self.inputs["noise"] = np.zeros((rows, module.algorithm.noise_width), np.float32)
         device = accelerator.device
-        self._history = tree_map(lambda leaf: torch.as_tensor(leaf, device=device), history)
+        self._history = accelerator.tensors(history)
         self._to_numpy = Tensor.numpy if device.type == "cpu" else lambda tensor: tensor.numpy(force=True)
         self._calls: dict[bool, Callable[[], Tree]] = {}
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rltrain.episodes.columnar import Episodes, concatenated_ranges
 from rltrain.protocols import Arrivals
-from rltrain.trees import Tree, assign, leaves, tree_map
+from rltrain.trees import Tree, assign, blank_rows, leaves, tree_map
 
 _NO_HORIZON = 2**62
 
@@ -83,7 +83,7 @@ class Tape:
 
     def _reserve(self, capacity: int) -> None:
         def grown(array: np.ndarray) -> np.ndarray:
-            bigger = np.zeros((capacity, *array.shape[1:]), array.dtype)
+            bigger = blank_rows(array, capacity)
             bigger[: self.size] = array[: self.size]
             return bigger
 

@@ -15,7 +15,7 @@ from rltrain.sampling.sampler import Sampler, SamplerSettings
 from rltrain.saved_run import SavedRun
 from rltrain.spaces import zeros
 from rltrain.testing.trial import configured, expect, same, small, trial
-from rltrain.trees import Tree, tree_map
+from rltrain.trees import blank_rows, tree_map
 
 
 def check_connector(name: str, overrides: Sequence[str] = ()) -> None:
@@ -26,11 +26,10 @@ def check_connector(name: str, overrides: Sequence[str] = ()) -> None:
     overrides = [f"connector=[{name}]", *overrides]
     module = _fresh_module(overrides)
     blank = {
-        key: tree_map(lambda leaf, v=view: _blank(leaf, (3, len(v.shifts)) if v.stacked else (3,)), column)
+        key: blank_rows(module.columns.get(view.column, np.zeros(0, bool)), 3, *[len(view.shifts)] * view.stacked)
         for key, view in module.pipeline.views.items()
-        for column in [module.columns.get(view.column, np.zeros(0, bool))]
     }
-    given = tree_map(lambda leaf: list(leaf.shape), module.pipeline.forward(blank)[0])
+    given = tree_map(lambda leaf: list(leaf.shape), module.pipeline.forward(module.accelerator.tensors(blank))[0])
     declared = tree_map(lambda leaf: list(leaf.shape), zeros(module.pipeline.observation_space, 3))
     expect(given == declared, f"For 3 rows, forward gives shapes {given}, but observation_space says {declared}.")
     with trial(overrides) as run:
@@ -89,10 +88,6 @@ def _fresh_module(overrides: Sequence[str]) -> PolicyModule:
     config = configured(small(overrides))
     (spaces,) = config.env.build(None).agents().values()
     return PolicyModule("checked", config, spaces, Accelerator(compile=False))
-
-
-def _blank(column: np.ndarray, batch: tuple[int, ...]) -> Tree:
-    return torch.from_numpy(np.zeros((*batch, *column.shape[1:]), column.dtype))
 
 
 def _check_memory(memory: Memory, *, inputs: int) -> None:

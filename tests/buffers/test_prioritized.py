@@ -95,4 +95,7 @@ def test_the_tree_does_not_drift_and_never_draws_an_empty_place():
         tree.assign(random.integers(100, size=32), 10 ** random.uniform(-8, 8, 32))
         places, _ = tree.find(np.array([0, random.random(), np.nextafter(1, 0), 1]))
         assert places.min() >= 0 and places.max() < 100
-    assert tree.total == pytest.approx(tree.masses(100).sum(), rel=1e-12)
+    masses = tree.masses(100)
+    middles = (masses.cumsum() - masses / 2) / masses.sum()
+    heavy = np.flatnonzero(masses > 1e-10 * masses.sum())
+    assert tree.find(middles[heavy])[0].tolist() == heavy.tolist()

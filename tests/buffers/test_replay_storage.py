@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import json
 import subprocess
 import sys
 
@@ -12,6 +11,7 @@ import pytest
 
 from buffers.replay_cases import Chunk, assert_same, by_index, counting, episode, pack
 from rltrain import Episodes, UserError, View
+from rltrain.persistence import states
 from rltrain_plugins.buffers import MixinBuffer, PrioritizedBuffer, ReservoirBuffer, UniformBuffer
 
 KINDS = [UniformBuffer, PrioritizedBuffer, ReservoirBuffer, MixinBuffer]
@@ -116,23 +116,11 @@ def test_a_capacity_that_cannot_fit_is_refused_with_its_size():
         UniformBuffer(capacity=10**9, batch_size=1).add(huge)
 
 
-def through_json(state):
-    arrays = []
-
-    def set_aside(array):
-        assert isinstance(array, np.ndarray) and array.dtype != object
-        arrays.append(array.copy())
-        return {"array": len(arrays) - 1}
-
-    text = json.dumps(state, default=set_aside)
-    return json.loads(text, object_hook=lambda item: arrays[item["array"]] if "array" in item else item)
-
-
 @pytest.mark.parametrize("steps", [0, 300, 700])
 @pytest.mark.parametrize(
     ("kind", "settings"), [*((kind, {}) for kind in KINDS), (UniformBuffer, {"replacement": False})]
 )
-def test_a_restored_buffer_goes_on_as_the_original_does(kind, settings, steps):
+def test_a_restored_buffer_goes_on_as_the_original_does(kind, settings, steps, tmp_path):
     columns = counting(2000)
     columns["obs"] = {1: (columns["obs"], -columns["obs"])}
     original, restored = (kind(capacity=500, batch_size=64, n_step=3, seed=seed, **settings) for seed in (1, 2))
@@ -145,7 +133,8 @@ def test_a_restored_buffer_goes_on_as_the_original_does(kind, settings, steps):
 
     if steps:
         play(original, 0, steps)
-    restored.load_state_dict(through_json(original.state_dict()))
+    states.save(tmp_path / "state.pt", original.state_dict(), version=1)
+    restored.load_state_dict(states.load(tmp_path / "state.pt", version=1))
     assert len(restored) == min(steps, 500)
     for t in range(steps, steps + 400, 20):
         assert_same(play(restored, t, t + 20), play(original, t, t + 20))

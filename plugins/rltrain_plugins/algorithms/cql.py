@@ -1,7 +1,6 @@
 """Conservative Q-learning: SAC or DQN, with a penalty on the values of actions outside the data; Kumar et al. 2020."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +22,7 @@ class CQLConfig(SACConfig):
 
     learning_starts: int = setting(0, "Steps to sample before the first update", at_least=0)
     actor_lr: float = setting(3e-4, "Adam's learning rate for the actor", at_least=0)
+    # With fixed data, nothing corrects the noise of the last updates.
     lr_schedule: str = setting("cosine", "How the learning rates fall to 0 over the budget", choices=tuple(SCHEDULES))
     min_q_weight: float = setting(5.0, "The weight of the penalty; higher keeps closer to the data", at_least=0)
     temperature: float = setting(1.0, "Of the penalty's soft maximum", above=0)
@@ -47,11 +47,6 @@ def conservative_gap(scores: Tensor, logged_q: Tensor, mask: Tensor, temperature
 class ContinuousCQL(SAC):
     config: CQLConfig
     cloning: Tensor
-
-    def optimizer(self, name: str, parameters: Iterable[Tensor]) -> Adam:
-        """With fixed data, nothing corrects the noise of the last updates, so the rates fall."""
-        lr = self.setup.hyperparameter(f"{name}_lr", getattr(self.config, f"{name}_lr"), self.config.lr_schedule)
-        return Adam(parameters, lr=lr, max_grad_norm=self.config.max_grad_norm)
 
     def phases(self) -> list[Phase]:
         self.min_q_weight = self.setup.hyperparameter("min_q_weight", self.config.min_q_weight)

@@ -35,4 +35,8 @@ class Random(Algorithm):
 
 
 def _uniform_if_bounded(space: Any, draws: Tensor) -> Tensor:
-    return torch.erf(draws / 2**0.5) if isinstance(space, Box) and space.is_bounded() else draws
+    """The draws of a Box are standard normal, and stay so where it has no bounds."""
+    if not isinstance(space, Box):
+        return draws
+    bounded = torch.as_tensor(space.bounded_below & space.bounded_above, device=draws.device)
+    return torch.where(bounded, torch.erf(draws / 2**0.5), draws)

@@ -1,7 +1,7 @@
 """Soft actor-critic with a tuned temperature; Haarnoja et al. 2018, and Christodoulou 2019 for discrete actions."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ from rltrain import (
     setting,
 )
 from rltrain.distributions import Categorical, SquashedGaussian
+from rltrain.hyperparameters import SCHEDULES
 from rltrain_plugins.algorithms.dqn import at_actions
 from rltrain_plugins.algorithms.replay import ReplayConfig, paced_batches, td_target
 
@@ -32,6 +33,7 @@ class SACConfig(ReplayConfig):
     actor_lr: float = setting(1e-3, "Adam's learning rate for the actor", at_least=0)
     critic_lr: float = setting(1e-3, "For the critics", at_least=0)
     alpha_lr: float = setting(1e-3, "For the temperature; 0 keeps it fixed", at_least=0)
+    lr_schedule: str = setting("constant", "How the learning rates fall to 0 over the budget", choices=tuple(SCHEDULES))
     initial_alpha: float = setting(1.0, "The temperature at the start", above=0)
     target_entropy: float | None = setting(None, "By default -dimensions, or half of log(legal actions)")
     tau: float = setting(0.005, "How far the target critics move at each update", above=0, at_most=1)
@@ -89,8 +91,8 @@ class SAC(Algorithm):
         self.step = setup.fuse(*self.phases())
         self.updates_per_step = config.replay_ratio
 
-    def optimizer(self, name: str, parameters: Any) -> Adam:
-        lr = self.setup.hyperparameter(f"{name}_lr", getattr(self.config, f"{name}_lr"))
+    def optimizer(self, name: str, parameters: Iterable[Tensor]) -> Adam:
+        lr = self.setup.hyperparameter(f"{name}_lr", getattr(self.config, f"{name}_lr"), self.config.lr_schedule)
         return Adam(parameters, lr=lr, max_grad_norm=self.config.max_grad_norm)
 
     def phases(self) -> list[Phase]:

@@ -95,7 +95,7 @@ class BatchMaker:
         block = np.empty(self._bytes, np.uint8)
         rewards, discounts, taken = np.empty(shape, np.float32), np.empty(shape, np.float32), np.empty(shape, np.int64)
         outputs = block, rewards.ravel(), discounts.ravel(), taken.ravel()
-        settings = self._behind, self._ahead, self._n_step, spec.gamma
+        settings = self._behind, self._ahead, self._n_step, float(spec.gamma)
         gather(self.rows.data, links, table, picks, self._reads, *outputs, *settings)
 
         def tensor(output: _Output) -> torch.Tensor:

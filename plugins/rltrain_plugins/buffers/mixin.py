@@ -8,7 +8,7 @@ import numpy as np
 
 from rltrain import Batch, setting
 
-from .replay import ReplayBuffer, ReplayConfig, require
+from .replay import ReplayBuffer, ReplayConfig
 
 
 @dataclass(kw_only=True)
@@ -16,26 +16,20 @@ class MixinConfig(ReplayConfig):
     replay_ratio: float = setting(0.66, "The share of a batch that is replayed, not fresh.", at_least=0, at_most=1)
 
 
-_DEFAULT = MixinConfig()
-
-
 class MixinBuffer(ReplayBuffer):
     """A batch starts with fresh steps, in order of arrival. If too few wait, it shrinks to keep the ratio."""
 
-    def __init__(self, *, replay_ratio: float = _DEFAULT.replay_ratio, **shared: Any) -> None:
-        require(0 <= replay_ratio <= 1, "replay_ratio", replay_ratio, "from 0 to 1")
-        super().__init__(**shared)
-        self.replay_ratio = replay_ratio
-        self._first_fresh = 0
+    config_class = MixinConfig
+    _first_fresh = 0
 
     def _sample(self) -> Batch:
-        first = max(self._first_fresh, self._ring.oldest)
-        waiting, wanted = self._ring.added - first, self.batch_size * (1 - self.replay_ratio)
+        first, ratio = max(self._first_fresh, self._ring.oldest), self.config.replay_ratio
+        waiting, wanted = self._ring.added - first, self.batch_size * (1 - ratio)
         if waiting >= wanted:
             fresh = min(self._round(wanted), waiting)
             replayed = self.batch_size - fresh
         else:
-            fresh, replayed = waiting, self._round(waiting * self.replay_ratio / (1 - self.replay_ratio))
+            fresh, replayed = waiting, self._round(waiting * ratio / (1 - ratio))
         self._first_fresh = first + fresh
         ids = np.concatenate([np.arange(first, first + fresh), self._draw_uniformly(replayed)])
         return self._batch(ids[: self.batch_size])

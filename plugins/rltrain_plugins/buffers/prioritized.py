@@ -10,7 +10,7 @@ import torch
 from rltrain import Batch, Episodes, UserError, setting
 from rltrain.errors import NonFiniteError
 
-from .replay import ReplayBuffer, ReplayConfig, require
+from .replay import ReplayBuffer, ReplayConfig
 from .sum_tree import SumTree
 
 if TYPE_CHECKING:
@@ -26,25 +26,17 @@ class PrioritizedConfig(ReplayConfig):
     eps: float = setting(1e-6, "Added to every priority, so that every step can be drawn.", above=0)
 
 
-_DEFAULT = PrioritizedConfig()
-
-
 class PrioritizedBuffer(ReplayBuffer):
     """Draws step i with a probability P(i) in proportion to its mass, (priority + eps) ** alpha.
 
     Its weight is (P(i) / P_min) ** -beta. A new step gets the largest mass seen so far.
     """
 
+    config_class = PrioritizedConfig
     prioritized = True
 
-    def __init__(
-        self, *, alpha: float = _DEFAULT.alpha, beta: float = _DEFAULT.beta, eps: float = _DEFAULT.eps, **shared: Any
-    ) -> None:
-        require(0 <= alpha < math.inf, "alpha", alpha, "at least 0")
-        require(0 <= beta <= 1, "beta", beta, "from 0 to 1")
-        require(0 < eps < math.inf, "eps", eps, "above 0")
-        super().__init__(**shared)
-        self.alpha, self.beta, self.eps = alpha, beta, eps
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
         self._tree = SumTree(self.capacity)
         self._largest_mass = 1.0
 
@@ -61,7 +53,7 @@ class PrioritizedBuffer(ReplayBuffer):
     def _sample(self) -> Batch:
         places, ratios = self._tree.find(self._random.random(self.batch_size))
         oldest = self._ring.oldest
-        return self._batch(oldest + (places - oldest) % self.capacity, (ratios**self.beta).astype(np.float32))
+        return self._batch(oldest + (places - oldest) % self.capacity, (ratios**self.config.beta).astype(np.float32))
 
     def update_priorities(self, *, index: Any, priority: Any) -> None:
         """Set the priority, usually |TD error|, of the steps of a batch. Steps overwritten since are left out."""
@@ -77,7 +69,8 @@ class PrioritizedBuffer(ReplayBuffer):
         if ids.dtype.kind not in "iu" or ids.max() >= self._ring.added:
             raise UserError(f"Index {ids.max()} is not the id of a step. Pass the batch's 'index' as it came.")
         stored = ids >= self._ring.oldest
-        masses = np.minimum(np.maximum((priorities[stored] + self.eps) ** self.alpha, _LEAST_MASS), _MOST_MASS)
+        masses = (priorities[stored] + self.config.eps) ** self.config.alpha
+        masses = np.minimum(np.maximum(masses, _LEAST_MASS), _MOST_MASS)
         self._tree.assign(ids[stored].astype(np.int64) % self.capacity, masses)
         self._largest_mass = float(masses.max(initial=self._largest_mass))
 

@@ -1,6 +1,5 @@
 """What the replay buffers share. They differ only in which steps they draw."""
 
-import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,64 +10,47 @@ import torch
 from numba import njit
 
 from rltrain import Batch, BatchSpec, Episodes, UserError, setting
-from rltrain.errors import unknown
+from rltrain.config.fields import check_ranges
 from rltrain.persistence.checkpoints import StampedRows
 from rltrain.trees import Tree
 
 from .batches import BatchMaker, reach
 from .memory import check_fits, storage_directory
-from .plain import from_plain, to_plain
 from .ring import BYTES_PER_ROW, Ring
 from .rows import Rows
 
 if TYPE_CHECKING:
     from rltrain import SingleAgentEpisode
 
-_STORAGES = ("memory", "disk")
-
 
 @dataclass(kw_only=True)
 class ReplayConfig:
     capacity: int = setting(1_000_000, "Steps that can be sampled, summed over all envs.", at_least=1)
     n_step: int = setting(1, "Rewards summed before the target bootstraps.", at_least=1, usual="buffer.n_step")
-    storage: str = setting("memory", "With disk, rows live in a memory-mapped file.", choices=_STORAGES)
+    storage: str = setting("memory", "With disk, rows live in a memory-mapped file.", choices=("memory", "disk"))
     directory: str | None = setting(
         None, "Where storage=disk puts its file. By default, the temporary directory.", path=True
     )
 
 
-_DEFAULT = ReplayConfig()
-
-
-def require(valid: bool, name: str, value: Any, allowed: str) -> None:
-    if not valid:
-        raise UserError(f"{name}={value} cannot work: it must be {allowed}.")
-
-
 class ReplayBuffer(ABC):
-    """A ring of linked rows. Keywords other than those named here are the fields of `BatchSpec`."""
+    """A ring of linked rows. Its keywords are the fields of its `config_class`, and those of `BatchSpec`."""
 
+    config_class: type[ReplayConfig] = ReplayConfig
     prioritized = False
     """Whether `update_priorities` does anything."""
     _choose_kept: Callable[[int], np.ndarray] | None = None
 
-    def __init__(
-        self,
-        *,
-        batch_size: int,
-        capacity: int = _DEFAULT.capacity,
-        n_step: int = _DEFAULT.n_step,
-        storage: str = _DEFAULT.storage,
-        directory: str | None = _DEFAULT.directory,
-        **spec: Any,
-    ) -> None:
-        self.spec = _checked(BatchSpec(batch_size=batch_size, **spec))
-        _require_count("capacity", capacity, 1)
-        _require_count("n_step", n_step, 1)
-        if storage not in _STORAGES:
-            raise unknown("storage", storage, _STORAGES)
-        self.capacity, self.batch_size, self.n_step = int(capacity), int(batch_size), int(n_step)
-        self._directory = storage_directory(storage, directory)
+    def __init__(self, *, batch_size: int, **settings: Any) -> None:
+        own = {name: settings.pop(name) for name in vars(self.config_class()) if name in settings}
+        self.config: Any = self.config_class(**own)
+        self.spec = BatchSpec(batch_size=batch_size, **settings)
+        for values in (self.config, self.spec):
+            check_ranges(values, "")
+        if self.spec.seq_len is None and (self.spec.burn_in or self.spec.start_views):
+            raise UserError("burn_in and start_views apply to sequences. Set seq_len to 1 or more, or leave them out.")
+        self.capacity, self.batch_size, self.n_step = map(int, (self.config.capacity, batch_size, self.config.n_step))
+        self._directory = storage_directory(self.config.storage, self.config.directory)
         self._random = np.random.default_rng(self.spec.seed)
         self._equal_weights = np.ones(batch_size, np.float32)
         self._ring = self._empty_ring()
@@ -79,8 +61,7 @@ class ReplayBuffer(ABC):
 
     @classmethod
     def from_config(cls, config: ReplayConfig, spec: BatchSpec) -> Self:
-        shared = {field.name: getattr(spec, field.name) for field in dataclasses.fields(spec)}
-        return cls(**dataclasses.asdict(config), **shared)
+        return cls(**vars(config), **vars(spec))
 
     def __len__(self) -> int:
         return min(self._ring.added, self.capacity)
@@ -136,7 +117,7 @@ class ReplayBuffer(ABC):
         }
         if self._maker is not None:
             rows = self._maker.rows
-            state |= {"columns": to_plain(rows.columns()), "width": rows.width}
+            state |= {"columns": rows.columns(), "width": rows.width}
             state["rows"] = StampedRows(rows.data, self._ring.stamps(), self._ring.added)
         return state
 
@@ -146,7 +127,7 @@ class ReplayBuffer(ABC):
         ring, maker = self._empty_ring(), None
         ring.load_state_dict(state["ring"])
         if "rows" in state:
-            maker = BatchMaker(self._empty_rows(from_plain(state["columns"])), self.spec, self.n_step)
+            maker = BatchMaker(self._empty_rows(state["columns"]), self.spec, self.n_step)
             if maker.rows.width != state["width"]:
                 raise UserError("The saved buffer stores columns that this one does not. Load it with the same views.")
             maker.rows.reserve(len(ring.links), 0)
@@ -184,21 +165,6 @@ class ReplayBuffer(ABC):
         batch["weights"] = torch.from_numpy(self._equal_weights[: len(ids)].copy() if weights is None else weights)
         batch["index"] = torch.from_numpy(ids)
         return batch
-
-
-def _require_count(name: str, value: Any, least: int) -> None:
-    require(isinstance(value, int | np.integer) and bool(value >= least), name, value, f"an integer from {least} up")
-
-
-def _checked(spec: BatchSpec) -> BatchSpec:
-    _require_count("batch_size", spec.batch_size, 1)
-    _require_count("burn_in", spec.burn_in, 0)
-    require(0 <= spec.gamma <= 1, "gamma", spec.gamma, "from 0 to 1")
-    if spec.seq_len is not None:
-        _require_count("seq_len", spec.seq_len, 1)
-    elif spec.burn_in or spec.start_views:
-        raise UserError("burn_in and start_views apply to sequences. Set seq_len to 1 or more, or leave them out.")
-    return dataclasses.replace(spec, gamma=float(spec.gamma))
 
 
 @njit(cache=True)

@@ -12,7 +12,6 @@ from rltrain.trees import leaves, tree_map
 
 from .links import FREE, NO_ROW, NONE, STATUS, link_chunks
 from .memory import allocate, enlarged
-from .plain import from_plain, to_plain
 
 BYTES_PER_ROW = 28
 """What the ring itself takes: a row's links and id, and a step's entry in a table."""
@@ -121,7 +120,7 @@ class Ring:
             "step_ids": self.step_ids[: self.used].copy(),
             "recent": self.recent[: self.added].copy(),
             "kept": self.kept[: self.added].copy(),
-            "open": [to_plain(end) for end in ends],
+            "open": ends,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -135,4 +134,4 @@ class Ring:
         self.added, self.used, self._free = state["added"], len(state["links"]), state["free"]
         for name in ("links", "step_ids", "recent", "kept"):
             getattr(self, name)[: len(state[name])] = state[name]
-        self._open = dict(map(from_plain, state["open"]))
+        self._open = dict(state["open"])

@@ -7,8 +7,8 @@ import numpy as np
 
 from rltrain import Batch, BatchSpec, Episodes
 from rltrain.episodes.columnar import concatenated_ranges
-from rltrain.minibatches import Gather, minibatches, view_gather
-from rltrain.views import ABSENT, follows_observations
+from rltrain.minibatches import minibatches
+from rltrain.views import ABSENT, Gather, follows_observations
 
 
 class RolloutBuffer:
@@ -66,10 +66,10 @@ class RolloutBuffer:
             window = episodes.shifted(starts, tuple(range(-spec.burn_in, spec.seq_len)), with_last=True)
             ready["seq_lens"] = (steps != ABSENT).sum(-1)
             ready["started"] = (window != ABSENT) | (np.arange(window.shape[-1]) >= spec.burn_in)
-            gathers = {name: view_gather(episodes, view, window[..., 0]) for name, view in spec.start_views.items()}
+            gathers = {name: episodes.locate(view, window[..., 0]) for name, view in spec.start_views.items()}
         ready["mask"] = (steps != ABSENT).astype(np.float32)
         gathers |= {name: (column, steps) for name, column in self._columns.items()}
-        gathers |= {name: view_gather(episodes, view, window) for name, view in spec.views.items()}
+        gathers |= {name: episodes.locate(view, window) for name, view in spec.views.items()}
         return gathers | {name: (values, None) for name, values in ready.items()}
 
     def update_priorities(self, *, index: Any, priority: Any) -> None:

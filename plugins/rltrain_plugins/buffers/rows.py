@@ -9,7 +9,7 @@ import numpy as np
 from numba import njit, types
 
 from rltrain import Episodes, UserError
-from rltrain.trees import Tree, tree_map
+from rltrain.trees import Tree, branches, tree_map
 from rltrain.views import follows_observations
 
 from .intrinsics import copy_bytes
@@ -102,8 +102,8 @@ def _collect(name: str, field: Tree, values: Any, rows: int, sources: list[tuple
                 raise UserError(f"Column '{name}' has dtype {values.dtype}, but the buffer stores {field.dtype}.")
             values = values.astype(field.dtype)
         sources.append((field, values.ravel().view(_BYTE)))
-    elif not isinstance(field, Field) and _keys(values) == _keys(field):
-        for key in _keys(field):
+    elif not isinstance(field, Field) and branches(values) == branches(field):
+        for key in branches(field):
             _collect(f"{name}.{key}", field[key], values[key], rows, sources)
     else:
         raise UserError(f"Column '{name}' is {_describe(values)}, but the buffer stores {_describe(field)}.")
@@ -114,13 +114,9 @@ def _converts(given: np.dtype, stored: np.dtype) -> bool:
     return np.can_cast(given, stored, "same_kind" if stored.kind == "f" else "safe")
 
 
-def _keys(tree: Tree) -> Any:
-    return tree.keys() if isinstance(tree, dict) else range(len(tree)) if isinstance(tree, tuple) else None
-
-
 def _describe(tree: Tree) -> str:
     name = "an array" if isinstance(tree, Field | np.ndarray) else f"a {type(tree).__name__}"
-    return name if _keys(tree) is None else f"{name} of {list(_keys(tree))}"
+    return name if branches(tree) is None else f"{name} of {list(branches(tree))}"
 
 
 _BYTES = types.Array(types.uint8, 1, "C", readonly=True)  # spelt out, so that read-only columns compile no second copy

@@ -24,10 +24,6 @@ class SumTree:
         self._sums = allocate((starts[-1] + 1,), np.float64)
         self._minima = allocate((starts[-1] + 1,), np.float64)  # a leaf is its own, so that part stays untouched
 
-    @property
-    def total(self) -> float:
-        return float(self._sums[-1])
-
     def masses(self, count: int) -> np.ndarray:
         """A copy of the first `count`."""
         return self._sums[:count].copy()

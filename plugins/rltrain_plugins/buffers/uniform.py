@@ -16,22 +16,17 @@ class UniformConfig(ReplayConfig):
     replacement: bool = setting(True, "If false, steps are drawn in shuffled passes, once in each.")
 
 
-_DEFAULT = UniformConfig()
-
-
 class UniformBuffer(ReplayBuffer):
     """Every stored step is equally likely.
 
     Without replacement, `sample` works through a pass over the steps that were stored when the pass began.
     """
 
-    def __init__(self, *, replacement: bool = _DEFAULT.replacement, **shared: Any) -> None:
-        super().__init__(**shared)
-        self.replacement = replacement
-        self._unvisited = np.zeros(0, np.int64)
+    config_class = UniformConfig
+    _unvisited = np.zeros(0, np.int64)
 
     def _sample(self) -> Batch:
-        if self.replacement:
+        if self.config.replacement:
             return self._batch(self._draw_uniformly(self.batch_size))
         ids, self._unvisited = self._split(self._unvisited)
         if not len(ids):
@@ -39,7 +34,7 @@ class UniformBuffer(ReplayBuffer):
         return self._batch(ids)
 
     def __iter__(self) -> Iterator[Batch]:
-        if self.replacement:
+        if self.config.replacement:
             yield from super().__iter__()
             return
         ids, rest = self._split(self._shuffled())

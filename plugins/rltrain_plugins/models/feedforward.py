@@ -11,8 +11,8 @@ from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
 from rltrain import Model, UserError, setting
-from rltrain.spaces import Flatten, has_channels_last, has_image, is_image, space_tree
-from rltrain.trees import Tree, leaves, tree_map
+from rltrain.spaces import Flatten, has_channels_last, has_image, holds_bytes, is_image, space_tree
+from rltrain.trees import Tree, leaves, leaves_like
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 
@@ -87,7 +87,7 @@ class _ImagesAndVectors(nn.Module):
         self.width = sum(part.width for part in parts)
 
     def forward(self, values: Tree) -> Tensor:
-        in_order = leaves(tree_map(lambda _, value: value, self.structure, values))
+        in_order = leaves_like(self.structure, values)
         return torch.cat([part(value) for part, value in zip(self.parts, in_order, strict=True)], dim=1)
 
 
@@ -98,7 +98,7 @@ class _Image(nn.Module):
         super().__init__()
         self.channels_last = has_channels_last(space)
         self.size = space.shape[-3:-1] if self.channels_last else space.shape[-2:]
-        self.scale = 1 / 255 if space.dtype == "uint8" and space.high.max() == 255 else 1.0
+        self.scale = 1 / 255 if holds_bytes(space) else 1.0
         channels, (height, width) = math.prod(space.shape) // math.prod(self.size), self.size
         shapes = [(8, 4), (4, 2)] if min(self.size) >= 36 else [(3, 2)] if min(self.size) >= 16 else []
         layers: list[nn.Module] = []

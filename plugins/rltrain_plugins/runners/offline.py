@@ -122,7 +122,7 @@ def _choose_episodes(lengths: np.ndarray, steps: float) -> np.ndarray:
 
 @torch.no_grad()
 def _action_metrics(module: PolicyModule, raw: Batch) -> dict[str, float]:
-    batch = module.batches.prepare(tree_map(lambda values: values.to(module.accelerator.device), raw))
+    batch = module.batches.prepare(module.accelerator.tensors(raw))
     greedy = module.algorithm.act(batch["obs"], None)["actions"]
     parts = leaves(
         tree_map(lambda chosen, logged: (chosen - logged).reshape(len(chosen), -1), greedy, batch["actions"])

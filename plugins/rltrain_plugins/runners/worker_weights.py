@@ -10,7 +10,6 @@ import torch
 from rltrain import PolicyModule
 from rltrain.accelerate.recording import Untraceable, record
 from rltrain.sampling.actor import ActingStep
-from rltrain.trees import tree_map
 from rltrain_plugins.runners.worker_pickling import dumps
 
 _EXTRA = "_extra_state"  # how torch names the entries of a state dict that need not be tensors
@@ -53,7 +52,7 @@ def _unused_in_acting(module: PolicyModule) -> set[int]:
     """The ids of parameters, such as SAC's critics. None are left out where acting could branch on the data."""
     step, noise = ActingStep(module), np.full((2, module.algorithm.noise_width), 0.5, np.float32)
     blank = (step.blank_inputs(2) | {"noise": noise}, step.blank_history(2))
-    arguments = tree_map(lambda leaf: torch.as_tensor(leaf, device=module.accelerator.device), blank)
+    arguments = module.accelerator.tensors(blank)
     try:
         with torch.no_grad():
             read = {memory.untyped_storage().data_ptr() for memory in record(step, arguments).captured}
