@@ -55,7 +55,7 @@ class Policy:
             elif name.startswith("infos."):
                 inputs[name][0] = read_info(_required(info, "info"), name.removeprefix("infos."), 0.0)
         self._started.add(agent)
-        return tree_map(lambda actions: actions[0], actor()["env_actions"])
+        return tree_map(lambda actions: actions.copy()[0], actor()["env_actions"])
 
     def _add_actor(self, agent: Agent) -> tuple[PolicyModule, Actor]:
         if agent is None and None not in self.policy_of:

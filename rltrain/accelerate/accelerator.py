@@ -59,7 +59,7 @@ class Compiled:
     """A function of trees of tensors, compiled for each set of shapes that it meets.
 
     It may read and update tensors that it was not given, such as weights, as long as they only ever change in place.
-    Python values are fixed at the first call. On CUDA, the next call overwrites the result.
+    Python values are fixed at the first call.
     """
 
     def __init__(self, function: Callable[..., Tree], accelerator: Accelerator) -> None:
@@ -75,10 +75,10 @@ class Compiled:
         variant = self._variants.get(key)
         if variant is None:
             variant = self._variants[key] = _Variant(self._function, arguments, self._accelerator)
-        return variant.call(arguments, inputs)
+        return tree_map(torch.clone, variant.call(arguments, inputs))
 
     def bind(self, *arguments: Tree) -> Callable[[], Tree]:
-        """A call with these same contiguous tensors every time, which spares the check of their shapes."""
+        """A call with these same contiguous tensors every time, which spares all checks. It may reuse its result."""
         return functools.partial(
             _Variant(self._function, arguments, self._accelerator).call, arguments, leaves(arguments)
         )
@@ -105,7 +105,8 @@ class _Variant:
             self._check(self._program, arguments)
         if self._program is None:
             return self._function(*(arguments if self._on_cpu else self._on_device(arguments)))
-        return tree_map(self._run(inputs).__getitem__, self._program.result)
+        self._run(inputs)
+        return self._program.result
 
     def _check(self, program: Program, arguments: Tree) -> None:
         """State that changes between iterations, and not in place, would silently stay as it was when recorded."""
@@ -117,7 +118,7 @@ class _Variant:
             self._program = None
             self._accelerator.fall_back(error)
 
-    def _build(self, program: Program, inputs: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
+    def _build(self, program: Program, inputs: list[Tensor]) -> Callable[[list[Tensor]], object]:
         if self._on_cpu:
             return cpu_library.load(program, inputs)
         try:

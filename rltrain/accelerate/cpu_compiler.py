@@ -1,6 +1,5 @@
 """The compiling process: reads a recorded program from stdin, and writes a shared library to the path given."""
 
-import functools
 import json
 import shutil
 import sys
@@ -9,81 +8,23 @@ from typing import Any
 
 import torch
 import torch._inductor.compile_fx
-from torch import Tensor
-from torch._inductor import ir, lowering, mkldnn_ir
+from torch._inductor import cpp_builder, ir
+from torch._inductor.codegen import cpp_wrapper_cpu_array_ref as stack_wrapper
 from torch._inductor.virtualized import V
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from rltrain.accelerate import recording
+from rltrain.accelerate import cpu_products, recording
 
 OPTIONS = {
     "cpp.vec_isa_ok": True,  # trust the processor's flags, rather than compile a probe for each instruction set
     "cpp.use_decompose_tanh": True,
     "cpp.enable_floating_point_contract_flag": "fast",
     "cpp.min_chunk_size": 8192,  # waking a thread costs more than a smaller loop does
-    "pattern_matcher": False,  # it would undo the choices of `matmul`
+    "aot_inductor.allow_stack_allocation": True,
+    "aot_inductor.enable_line_tables": False,
+    "epilogue_fusion": False,  # it gains nothing at these sizes, and equal products then share one kernel
+    "pattern_matcher": False,  # it would undo the choices of `cpu_products`
 }
-
-
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
-    """Thin products become loops, which join the operations around them. Large ones go to oneDNN."""
-    (rows, inner), columns = left.shape, right.shape[1]
-    if left.dtype not in (torch.float32, torch.bfloat16):
-        return NotImplemented
-    if 0 < inner <= 4:
-        right = torch.ops.prims.inductor_force_stride_order(right, (columns, 1))
-        product = functools.reduce(torch.add, (left[:, i, None] * right[i] for i in range(inner)))
-    elif columns <= 2 and left.is_contiguous() and right.t().is_contiguous():
-        product = torch.stack([(left.float() * column).sum(1) for column in right.unbind(1)], dim=1).to(left.dtype)
-    elif min(rows, columns) <= 4 and inner <= 256 and left.t().is_contiguous() and right.is_contiguous():
-        few, many = (left.t(), right) if rows <= columns else (right, left.t())  # the gradient of a thin layer
-        product = torch.stack([(column[:, None] * many).sum(0) for column in few.unbind(1)], dim=int(rows > columns))
-    elif not suits_onednn(rows, inner, columns, left.dtype):
-        if bias is None:
-            return NotImplemented
-        product = left @ right
-    elif left.is_contiguous() or rows <= columns:
-        return torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
-    else:  # oneDNN needs a copy of a transposed left side, so the smaller side goes there
-        product = torch.ops.mkldnn._linear_pointwise(right.t(), left, None, "none", [], "").t().contiguous()
-    return product if bias is None else product + bias
-
-
-def add_matmul(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
-    return NotImplemented if scales or bias.shape != right.shape[1:] else matmul(left, right, bias)
-
-
-def suits_onednn(rows: int, inner: int, columns: int, dtype: torch.dtype) -> bool:
-    """On AMD processors it is twice as fast as MKL, and more on narrow results, but a call costs 9 microseconds."""
-    if not torch.backends.mkldnn.is_available():
-        return False
-    if dtype == torch.bfloat16:
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return rows * inner * columns >= (2**18 if 2 < min(rows, columns) <= 16 else 2**21)
-
-
-def fuse_activations(graph: torch.fx.GraphModule) -> None:
-    """oneDNN applies a ReLU as it writes its result, which saves a pass over it."""
-    for relu in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default):
-        product = relu.args[0]
-        if str(product.target) == "mkldnn._linear_pointwise.default" and len(product.users) == 1:
-            product.update_arg(3, "relu")
-            relu.replace_all_uses_with(product)
-            graph.graph.erase_node(relu)
-    graph.recompile()
-
-
-def lower_onednn(x: Any, weight: Any, bias: Any, activation: str, scalars: Any, algorithm: Any) -> Any:
-    """Inductor's own lowering insists on constant weights, and copies transposed ones."""
-    kernel: Any = mkldnn_ir.LinearUnary
-    traced: Any = V.graph.current_node.args[1]
-    order = [1, 0] if traced.meta["val"].is_contiguous() else [0, 1]
-    weight = kernel.require_stride_order(kernel.realize_input(weight), order)
-    x, bias = (part and kernel.require_contiguous(kernel.realize_input(part)) for part in (x, bias))
-    layout = ir.FixedLayout(x.get_device(), x.get_dtype(), [x.get_size()[0], weight.get_size()[0]])
-    tensors, constants = [x, weight], [activation, scalars or [-1], algorithm]
-    node = kernel(layout, tensors, [None, *constants]) if bias is None else kernel(layout, [*tensors, bias], constants)
-    return ir.TensorBox.create(mkldnn_ir._create_output_node(node))
 
 
 def store_small_results() -> None:
@@ -99,18 +40,47 @@ def store_small_results() -> None:
     ir.StorageBox.should_realize_on_reuse = should_store  # type: ignore[method-assign, assignment]
 
 
+def keep_small_buffers_on_the_stack() -> None:
+    """Allocating them takes a fifth of a small update. Inductor moves all buffers there or, above 100 kB, none."""
+    wrapper = stack_wrapper.CppWrapperCpuArrayRef
+    usual = wrapper.can_stack_allocate_buffer
+
+    def can_be_on_stack(self: Any, buffer: Any) -> bool:
+        # Libraries take only real tensors, and an unrolled sequence has too many buffers.
+        operations = V.graph.operations
+        plain = len(operations) <= 500 and not any(isinstance(item, ir.ExternKernel) for item in operations)
+        return plain and usual(self, buffer) and buffer.get_numel() <= 1024
+
+    stack_wrapper.MAX_STACK_ALLOCATION_SIZE = sys.maxsize
+    wrapper.can_stack_allocate_buffer = can_be_on_stack  # type: ignore[method-assign]
+
+
+def keep_sums_in_registers() -> None:
+    """GCC clears a generated product's sums with memset, and then stores them at every step, at half the speed."""
+    if cpp_builder.is_gcc():
+        flags = [*cpp_builder._get_ffast_math_flags(), "fno-tree-loop-distribute-patterns"]
+        cpp_builder._get_ffast_math_flags = lambda: flags
+
+
 def main() -> None:
     job, library = json.load(sys.stdin), Path(sys.argv[1])
     torch.set_num_threads(job["threads"])
-    store_small_results()
-    if torch.backends.mkldnn.is_available():
-        lowering.register_lowering(torch.ops.mkldnn._linear_pointwise.default)(lower_onednn)
     inputs = tuple(torch.zeros(shape, dtype=getattr(torch, dtype)) for shape, dtype in job["inputs"])
-    rewrites: dict[Any, Any] = {torch.ops.aten.mm.default: matmul, torch.ops.aten.addmm.default: add_matmul}
-    with torch.no_grad():
-        graph = make_fx(recording.load(job["source"]), rewrites, tracing_mode="fake")(*inputs)
-        fuse_activations(graph)
-        built = torch._inductor.aot_compile(graph, inputs, options=OPTIONS | {"cpp.threads": job["threads"]})
+    program = recording.load(job["source"], job["results"])
+    products = cpu_products.Products(sum(job["source"].count(f"{op}(") for op in cpu_products.PRODUCTS))
+
+    def rewritten(*tensors: torch.Tensor) -> tuple[()]:
+        with products:
+            return program(*tensors)
+
+    options = OPTIONS | {"cpp.threads": job["threads"]}
+    with torch.no_grad(), torch._inductor.config.patch(options):
+        store_small_results()
+        keep_small_buffers_on_the_stack()
+        keep_sums_in_registers()
+        graph = make_fx(rewritten, tracing_mode="fake")(*inputs)
+        cpu_products.fuse_activations(graph)
+        built = torch._inductor.aot_compile(graph, inputs, options=options)
     Path(shutil.copy(str(built), library.with_suffix(".partial"))).replace(library)
 
 

@@ -21,6 +21,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from rltrain.accelerate.recording import CompileError, Program
+from rltrain.trees import leaves
 
 _COMPILER = Path(__file__).with_name("cpu_compiler.py")
 
@@ -29,16 +30,19 @@ def cache_directory() -> Path:
     return Path(os.environ.get("RLTRAIN_CACHE") or platformdirs.user_cache_path("rltrain"))
 
 
-def load(program: Program, arguments: list[Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
-    captured = program.captured
+def load(program: Program, arguments: list[Tensor]) -> Callable[[list[Tensor]], object]:
+    """A call that runs the program on such arguments, and writes to `program.result`."""
+    fixed = program.captured + leaves(program.result)
     job = {
         "source": program.source,
-        "inputs": [(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for tensor in arguments + captured],
+        "inputs": [(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for tensor in arguments + fixed],
+        "results": len(leaves(program.result)),
         "threads": torch.get_num_threads(),
     }
     # The library is built for this processor, and a home folder may be shared by unlike machines.
     toolchain = (torch.__version__, platform.platform(), sorted(torch.cpu.get_capabilities().items()))
-    digest = hashlib.sha256(repr((job, toolchain)).encode() + _COMPILER.read_bytes()).hexdigest()
+    compiler = [path.read_bytes() for path in (_COMPILER, _COMPILER.with_name("cpu_products.py"))]
+    digest = hashlib.sha256(repr((job, toolchain, compiler)).encode()).hexdigest()
     library = cache_directory() / f"{digest[:32]}.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
@@ -46,7 +50,7 @@ def load(program: Program, arguments: list[Tensor]) -> Callable[[list[Tensor]], 
             if not library.exists():
                 _compile(job, library)
     run = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
-    return lambda inputs: run(inputs + captured)
+    return lambda inputs: run(inputs + fixed)
 
 
 def _compile(job: dict, library: Path) -> None:

@@ -2,27 +2,29 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rltrain.accelerate import recording
+from rltrain.trees import leaves
 
 _ALIGNMENT = 16  # bytes; Triton's kernels assume it of their inputs
 _STAGING_BUFFERS = 4
 
 
-def capture(
-    program: recording.Program, arguments: list[Tensor], *, compile: bool
-) -> Callable[[list[Tensor]], list[Tensor]]:
-    device = (arguments + program.captured)[0].device
+def capture(program: recording.Program, arguments: list[Tensor], *, compile: bool) -> Callable[[list[Tensor]], object]:
+    """A call that runs the program on such arguments, and writes to `program.result`."""
+    fixed = program.captured + leaves(program.result)
+    device = (arguments + fixed)[0].device
     stage = _Stage(arguments, device)
-    inputs = stage.on_device + program.captured
-    run = recording.load(program.source)
+    inputs = stage.on_device + fixed
+    run = recording.load(program.source, len(leaves(program.result)))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(device), torch.no_grad():
         # Libraries pick kernels and workspaces on the first calls, which must not move the real weights.
-        scratch = [tensor.clone() for tensor in arguments + program.captured]
+        scratch = [tensor.clone() for tensor in arguments + fixed]
         if compile:
             run = _compile(run, scratch)
         stream = torch.cuda.Stream()
@@ -32,18 +34,17 @@ def capture(
                 run(*scratch)
         torch.cuda.current_stream().wait_stream(stream)
         with torch.cuda.graph(graph, stream=stream):
-            outputs = list(run(*inputs))
+            run(*inputs)
 
     # The graph holds bare pointers, so what they point to must live as long as it does.
-    def replay(arguments: list[Tensor], _alive: object = (run, inputs)) -> list[Tensor]:
+    def replay(arguments: list[Tensor], _alive: object = (run, inputs)) -> None:
         stage.upload(arguments)
         graph.replay()
-        return outputs
 
     return replay
 
 
-def _compile(function: Callable[..., list[Tensor]], inputs: list[Tensor]) -> Callable[..., list[Tensor]]:
+def _compile(function: Callable[..., Any], inputs: list[Tensor]) -> Callable[..., Any]:
     import torch._inductor
     from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -37,7 +37,7 @@ class Program:
     captured: list[Tensor]
     """The memory of every tensor that the function reached without being given it, such as weights."""
     result: Tree
-    """The structure of the function's result, with the number of each leaf."""
+    """Blank tensors in the shape of the function's result."""
     addresses: list[int]
     """Of the captured memory that outlives a call."""
 
@@ -58,10 +58,18 @@ def check_unchanged(program: Program, function: Callable[..., Tree], arguments: 
         )
 
 
-def load(source: str) -> Callable[..., list[Tensor]]:
+def load(source: str, results: int) -> Callable[..., tuple[()]]:
+    """A function of the arguments, the captured tensors and the result's leaves, to which it writes."""
     names: dict[str, Any] = {"torch": torch, "device": torch.device, "inf": torch.inf, "nan": torch.nan}
     exec(source, names)
-    return names["program"]
+
+    def run(*tensors: Tensor) -> tuple[()]:
+        given = len(tensors) - results
+        for target, value in zip(tensors[given:], names["program"](*tensors[:given]), strict=True):
+            target.copy_(value)
+        return ()
+
+    return run
 
 
 def _record_once(function: Callable[..., Tree], arguments: Tree) -> Program:
@@ -76,9 +84,9 @@ def _record_once(function: Callable[..., Tree], arguments: Tree) -> Program:
     finally:
         recorder.restore()
     lines = [f"def program({', '.join(recorder.inputs)}):", *recorder.lines, f"return {outputs}"]
-    numbers = iter(range(len(outputs)))
+    blank = tree_map(lambda leaf: leaf.new_zeros(leaf.shape), result)
     addresses = [memory.data_ptr() for memory in recorder.captured if memory.data_ptr() not in recorder.literals]
-    return Program("\n    ".join(lines), recorder.captured, tree_map(lambda _: next(numbers), result), addresses)
+    return Program("\n    ".join(lines), recorder.captured, blank, addresses)
 
 
 def _refuse(reason: str) -> Untraceable:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rltrain.accelerate import Accelerator
 from rltrain.connectors import select, zero_unless
@@ -85,20 +84,22 @@ class Actor:
             self.inputs["slots"] = np.zeros(rows, np.int64)
         if rng is not None:
             self.inputs["noise"] = np.zeros((rows, module.algorithm.noise_width), np.float32)
-        device = accelerator.device
         self._history = accelerator.tensors(history)
-        self._to_numpy = Tensor.numpy if device.type == "cpu" else lambda tensor: tensor.numpy(force=True)
+        self._on_cpu, self._result = accelerator.device.type == "cpu", None
         self._calls: dict[bool, Callable[[], Tree]] = {}
 
     def __call__(self) -> dict[str, Tree]:
-        """The algorithm's outputs, and `env_actions`."""
+        """The algorithm's outputs, and `env_actions`. The next call may overwrite them."""
         if self._rng is not None:
             self._rng.random(out=self.inputs["noise"], dtype=np.float32)
         call = self._calls.get(self._accelerator.compile)
         if call is None:
             tensors = tree_map(torch.from_numpy, self.inputs)
             call = self._calls[self._accelerator.compile] = self._accelerator(self._act).bind(tensors)
-        return tree_map(self._to_numpy, call())
+        result = call()
+        if result is not self._result or not self._on_cpu:
+            self._result, self._arrays = result, tree_map(lambda tensor: tensor.numpy(force=True), result)
+        return self._arrays
 
     def _act(self, inputs: dict[str, Tree]) -> dict[str, Tree]:
         with torch.no_grad():

@@ -88,13 +88,13 @@ class Lane:
         outputs = self._actor()
         if count < self._rows:
             outputs = tree_map(lambda values: values[:count], outputs)
-        env_actions = outputs.pop("env_actions")
         for name, values in outputs.items():
-            assign(columns[name], rows, values)
+            if name != "env_actions":
+                assign(columns[name], rows, values)
         if self._continuous and not _finite(outputs["actions"]):
             self._check_env(tree_map(lambda column: column[: self._tape.size], columns))
             raise NonFiniteError(f"Policy '{self.policy}' chose a NaN or infinite action. Lower the learning rate.")
-        return env_actions
+        return tree_map(np.ndarray.copy, outputs["env_actions"])  # an env may keep its action
 
     def cut(self) -> tuple[Episodes, dict[str, np.ndarray] | None]:
         episodes, plan = self._tape.cut(self.policy)

@@ -22,7 +22,7 @@ MODES = [
 
 @pytest.mark.parametrize(("device", "compile"), MODES)
 def test_the_step_matches_torch_optim(device, compile):
-    """The widths meet each way of multiplying: loops, MKL and oneDNN. The second phase reads what the first moved."""
+    """The second phase reads what the first moved."""
     torch.manual_seed(0)
     hidden = [nn.Linear(4, 256), nn.Tanh(), nn.Linear(256, 128), nn.Tanh(), nn.Linear(128, 24, bias=False)]
     network = nn.Sequential(*hidden, nn.BatchNorm1d(24), nn.Linear(24, 2)).to(device)
@@ -77,6 +77,43 @@ def test_the_step_matches_torch_optim(device, compile):
     assert step.take_metrics() == {}
 
 
+def operands(batch, rows, inner, columns, flipped, generator):
+    """Whole numbers, whose products are exact in any order. They start inside their memory, as flat weights do."""
+
+    def matrix(height, width, flip):
+        values = torch.randint(-3, 4, (5 + max(batch, 1) * height * width,), generator=generator).float()[5:]
+        values = values.view(-1, width, height).mT if flip else values.view(-1, height, width)
+        return values if batch else values[0]
+
+    return matrix(rows, inner, flipped[0]), matrix(inner, columns, flipped[1]), matrix(1, columns, False)
+
+
+def check_products(cases, threads):
+    generator = torch.Generator().manual_seed(0)
+    sides = [operands(*case, generator) for case in cases]
+
+    def products():
+        return tuple(
+            (left @ right if i % 2 else bias.baddbmm(left, right) if left.ndim == 3 else bias[0].addmm(left, right))
+            .view(-1)
+            .relu()
+            for i, (left, right, bias) in enumerate(sides)
+        )
+
+    torch.set_num_threads(threads)
+    try:
+        compiled = Accelerator(strict=True)(products)()
+    finally:
+        torch.set_num_threads(1)
+    assert [case for case, *pair in zip(cases, compiled, products(), strict=True) if not torch.equal(*pair)] == []
+
+
+def test_each_way_of_multiplying_is_exact():
+    loops = [(0, 9, 3, 20, (0, 1)), (2, 9, 20, 3, (0, 0)), (0, 1, 70, 33, (0, 1)), (2, 2, 37, 20, (1, 0))]
+    generated = [(0, 37, 11, 50, (0, 1)), (2, 64, 64, 64, (0, 0)), (0, 8, 130, 96, (0, 1)), (3, 70, 37, 6, (1, 0))]
+    check_products([*loops, *generated, (0, 410, 410, 410, (0, 1)), (0, 500, 400, 400, (1, 0))], threads=2)
+
+
 def test_a_delayed_phase_runs_on_every_nth_step():
     weights = [nn.Parameter(torch.zeros(())) for _ in range(2)]
     phases = [
@@ -98,7 +135,8 @@ def test_recording_changes_nothing_and_the_program_repeats_the_call():
 
     program = record(function, (torch.ones(2),))
     assert memory.tolist() == [0, 1, 2, 3]
-    assert load(program.source)(torch.full((2,), 10.0), *program.captured)[0].tolist() == [13, 28]
+    load(program.source, 1)(torch.full((2,), 10.0), *program.captured, program.result["sum"])
+    assert program.result["sum"].tolist() == [13, 28]
     assert memory.tolist() == [1, 2, 3, 4]
 
 
@@ -134,7 +172,7 @@ def test_what_a_program_cannot_repeat_is_refused(function, reason):
 @pytest.mark.parametrize("make", [float, torch.tensor])
 def test_state_that_is_replaced_rather_than_updated_does_not_go_stale(notices, monkeypatch, make):
     def replay(program, _):
-        return lambda inputs: load(program.source)(*inputs, *program.captured)
+        return lambda inputs: load(program.source, 1)(*inputs, *program.captured, program.result)
 
     monkeypatch.setattr(cpu_library, "load", replay)
     state, accelerator = types.SimpleNamespace(mean=make(1.0)), Accelerator()

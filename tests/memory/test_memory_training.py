@@ -61,7 +61,8 @@ def test_a_step_recorded_on_one_batch_is_right_for_another(recording):
     first, last = recording.batches[0], recording.batches[-1]
     program = tracing.record(lambda raw: outcome(recording.module, raw), (first,))
     with torch.no_grad():
-        results = tracing.load(program.source)(*leaves(last), *program.captured)
+        results = leaves(program.result)
+        tracing.load(program.source, len(results))(*leaves(last), *program.captured, *results)
     assert_close(results, leaves(outcome(recording.module, last)))
 
 
