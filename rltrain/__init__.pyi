@@ -9,6 +9,7 @@ from .config.fields import setting as setting
 from .connectors import Connector as Connector
 from .connectors import ConnectorSetup as ConnectorSetup
 from .datasets import read_dataset as read_dataset
+from .ensemble import Ensemble as Ensemble
 from .episodes.columnar import Episodes as Episodes
 from .episodes.multi_agent import MultiAgentEpisode as MultiAgentEpisode
 from .episodes.single_agent import SingleAgentEpisode as SingleAgentEpisode

@@ -88,8 +88,8 @@ class AlgorithmSetup:
         return nn.Sequential(encoder, self.head(encoder.width, outputs, gain=gain))
 
     def noise(self, batch: Batch, *shape: int) -> Tensor:
-        """Uniform noise for a loss, [rows, *shape]. Put it in the batch: a compiled step draws nothing itself."""
-        return torch.from_numpy(self.rng.random((*batch["rewards"].shape, *shape), dtype=np.float32))
+        """Standard normal noise for a loss, [rows, *shape]. Put it in the batch: a compiled step draws nothing."""
+        return torch.from_numpy(self.rng.standard_normal((*batch["rewards"].shape, *shape), dtype=np.float32))
 
     def fuse(self, *phases: Phase) -> FusedStep:
         """One compiled update. Its losses get flat rows, with `obs` and `next_obs` as `Observations` and a `mask`."""

@@ -1,5 +1,6 @@
 """Action distributions as plain tensor functions. Noise is an input, uniform on [0, 1), so that they compile."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -25,6 +26,11 @@ def normal(uniform: Tensor) -> Tensor:
     return math.sqrt(2) * (2 * uniform - 1 + 2 * _TINY).erfinv()
 
 
+def signed_uniform(z: Tensor) -> Tensor:
+    """Standard normal noise as uniform noise on (-1, 1)."""
+    return (z / math.sqrt(2)).erf()
+
+
 def masked(scores: Tensor, action_mask: Tensor | None) -> Tensor:
     """Logits or Q-values with the illegal actions far below the rest."""
     return scores if action_mask is None else torch.where(action_mask, scores, _ILLEGAL)
@@ -45,13 +51,17 @@ class Categorical:
     """Independent choices along the last axis of `logits`, [B, ..., n]."""
 
     def __init__(self, logits: Tensor, action_mask: Tensor | None = None) -> None:
-        self.log_probs = masked(logits, action_mask).log_softmax(-1)
+        self.logits = masked(logits, action_mask)
+
+    @functools.cached_property
+    def log_probs(self) -> Tensor:
+        return self.logits.log_softmax(-1)
 
     def sample(self, noise: Tensor) -> Tensor:
         return (self.log_probs + gumbel(noise.view_as(self.log_probs))).argmax(-1)
 
     def mode(self) -> Tensor:
-        return self.log_probs.argmax(-1)
+        return self.logits.argmax(-1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
         return _row_sum(self.log_probs.gather(-1, actions.unsqueeze(-1)).squeeze(-1))
@@ -89,9 +99,8 @@ class SquashedGaussian:
     def sample(self, noise: Tensor) -> Tensor:
         return Gaussian(self.mean, self.log_std).sample(noise).tanh()
 
-    def sample_with_log_prob(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """A reparameterised draw. `noise` is [B, d], or [K, B, d] for K draws in each row."""
-        z = normal(noise)
+    def sample_with_log_prob(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """A reparameterised draw for a loss. `z` is standard normal, [B, d], or [K, B, d] for K draws in each row."""
         raw = self.mean + self.log_std.exp() * z
         return raw.tanh(), self._log_prob(raw, z)
 

@@ -136,4 +136,4 @@ def constant_outputs(head, values):
     """Make a head give `values` whatever it sees."""
     with torch.no_grad():
         head.output.weight.zero_()
-        head.output.bias.copy_(torch.tensor(values))
+        head.output.bias.copy_(torch.tensor(values).view_as(head.output.bias))

@@ -57,8 +57,7 @@ def test_the_discrete_sac_losses_by_hand():
         (sac.critics, [[1.0, 2, 3], [3.0, 0, 6]]),
         (sac.targets.network, [[5.0, 9, 2], [4.0, 9, 8]]),
     ):
-        for head, values in zip(critics.heads, outputs, strict=True):
-            constant_outputs(head, values)
+        constant_outputs(critics.heads.members[0], outputs)
     batch = masked_batch([1, 0, 1], weights=0.5)
     target, metrics = 1 + 0.9 * ((4 + 2) / 2 + 0.5 * math.log(2)), module.measure(batch)
     assert metrics["critic_loss"] == pytest.approx(0.5 * ((target - 1) ** 2 + (target - 3) ** 2))
@@ -71,11 +70,11 @@ def test_the_continuous_sac_losses_by_hand():
     module, _ = module_for(partial(Steady, continuous=True), "algorithm=sac", "algorithm.initial_alpha=0.5")
     sac = module.algorithm
     constant_outputs(sac.actor[1], [0.5, 0.0])
-    for head, value in zip([*sac.critics.heads, *sac.targets.network.heads], [1.0, 3, 5, 4], strict=True):
-        constant_outputs(head, [value])
+    constant_outputs(sac.critics.heads.members[0], [1.0, 3])
+    constant_outputs(sac.targets.network.heads.members[0], [5.0, 4])
     batch = {name: torch.ones(1, 1) for name in ("obs", "next_obs", "actions")}
     batch |= {"rewards": torch.ones(1), "discounts": torch.tensor([0.9]), "weights": torch.ones(1)}
-    metrics = sac.step.measure(batch | {"noise": torch.full((1, 2, 1), 0.5)})  # the median draw, tanh(0.5)
+    metrics = sac.step.measure(batch | {"noise": torch.zeros(1, 2, 1)})  # the median draw, tanh(0.5)
     log_prob = -math.log(2 * math.pi) / 2 - math.log(1 - math.tanh(0.5) ** 2)
     target = 1 + 0.9 * (4 - 0.5 * log_prob)
     assert metrics["critic_loss"] == pytest.approx((target - 1) ** 2 + (target - 3) ** 2, rel=1e-5)

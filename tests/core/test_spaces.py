@@ -143,7 +143,7 @@ def test_draws_follow_their_distributions():
     torch.testing.assert_close(gaussian.entropy(), reference.entropy()[:, 0])
 
     squashed = SquashedGaussian(torch.cat([mean, log_std.expand_as(mean)], dim=1))
-    draws, log_probs = squashed.sample_with_log_prob(torch.rand(40_000, 1) * 0.99 + 0.005)
+    draws, log_probs = squashed.sample_with_log_prob(torch.randn(40_000, 1).clamp(-2.5, 2.5))
     reference = torch.distributions.TransformedDistribution(reference, torch.distributions.TanhTransform())
     torch.testing.assert_close(log_probs, reference.log_prob(draws)[:, 0], atol=1e-4, rtol=0)
     torch.testing.assert_close(log_probs, squashed.log_prob(draws), atol=1e-4, rtol=0)

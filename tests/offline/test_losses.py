@@ -30,11 +30,11 @@ def build(overrides, actions):
     return module, module.algorithm, module.algorithm.with_noise(batch)
 
 
-def draw(algorithm, obs, uniform):
+def draw(algorithm, obs, z):
     mean, log_std = algorithm.actor(Observations(obs[None]))[0].double().chunk(2)
     normal = Normal(mean, log_std.exp())
     policy = TransformedDistribution(normal, TanhTransform())
-    action = normal.icdf(uniform.double()).tanh()
+    action = (mean + log_std.exp() * z).tanh()
     return action.float(), policy.log_prob(action).sum(), policy
 
 
@@ -54,7 +54,7 @@ def continuous_terms(algorithm, batch, *, temperature=1.0, entropy=0.0):
         errors.append(logged - batch["rewards"][i] - batch["discounts"][i] * value)
         td += batch["weights"][i] * errors[-1].square().sum() / ROWS
         box, now, later = noise[2:].chunk(3)
-        proposals = [(2 * u - 1, math.log(0.25)) for u in box]
+        proposals = [(2 * Normal(0, 1).cdf(z) - 1, math.log(0.25)) for z in box]
         proposals += [draw(algorithm, obs, u)[:2] for u in now] + [draw(algorithm, next_obs, u)[:2] for u in later]
         total = sum(((q_values(algorithm.critics, obs, a) - density) / temperature).exp() for a, density in proposals)
         gaps += (temperature * total.log() - logged) / ROWS

@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from rltrain import Adam, Algorithm, AlgorithmSetup, Batch, Loss, Phase, UserError, masked_mean, setting
-from rltrain.distributions import SquashedGaussian, masked
+from rltrain.distributions import SquashedGaussian, masked, signed_uniform
 from rltrain.hyperparameters import SCHEDULES
 from rltrain_plugins.algorithms.dqn import DQN, DQNConfig, at_actions
 from rltrain_plugins.algorithms.sac import SAC, SACConfig
@@ -95,7 +95,7 @@ class ContinuousCQL(SAC):
         """Actions from the box, pi(s) and pi(s'), [3 * num_actions, B, d], and their log densities."""
         box, now, later = batch["noise"][:, 2:].transpose(0, 1).chunk(3)
         actions, log_densities = zip(
-            (2 * box - 1, box.new_full(box.shape[:2], self.noise_width * math.log(0.5))),
+            (signed_uniform(box), box.new_full(box.shape[:2], self.noise_width * math.log(0.5))),
             SquashedGaussian(self.actor(batch["obs"])).sample_with_log_prob(now),
             SquashedGaussian(self.actor(batch["next_obs"])).sample_with_log_prob(later),
             strict=True,

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from rltrain import Algorithm, AlgorithmSetup, Observations
-from rltrain.distributions import ActionHead
+from rltrain.distributions import ActionHead, signed_uniform
 from rltrain.spaces import space_tree
 from rltrain.trees import tree_map
 
@@ -39,4 +39,4 @@ def _uniform_if_bounded(space: Any, draws: Tensor) -> Tensor:
     if not isinstance(space, Box):
         return draws
     bounded = torch.as_tensor(space.bounded_below & space.bounded_above, device=draws.device)
-    return torch.where(bounded, torch.erf(draws / 2**0.5), draws)
+    return torch.where(bounded, signed_uniform(draws), draws)

@@ -15,6 +15,7 @@ from rltrain import (
     AlgorithmSetup,
     Batch,
     Buffer,
+    Ensemble,
     Loss,
     Observations,
     Phase,
@@ -52,14 +53,14 @@ class Critics(nn.Module):
         space = setup.action_space
         inputs, outputs = (0, int(space.n)) if isinstance(space, Discrete) else (math.prod(space.shape or ()), 1)
         self.encoder = setup.encoder("critic", central=True)
-        self.heads = nn.ModuleList(setup.head(self.encoder.width + inputs, outputs) for _ in range(count))
+        self.heads = Ensemble(setup.head(self.encoder.width + inputs, outputs) for _ in range(count))
 
     def forward(self, obs: Observations, actions: Tensor | None = None) -> Tensor:
         features = self.encoder(obs)
         if actions is None:
-            return torch.stack([head(features) for head in self.heads])
+            return self.heads(features)
         inputs = torch.cat([features.expand(*actions.shape[:-1], -1), actions], dim=-1)
-        return torch.stack([head(inputs).squeeze(-1) for head in self.heads])
+        return self.heads(inputs).squeeze(-1)
 
     def at(self, obs: Observations, actions: Tensor) -> Tensor:
         """The values of stored actions of either kind, [critics, B]."""

@@ -79,7 +79,7 @@ class TD3(Algorithm):
 
     def critic_loss(self, batch: Batch) -> Loss:
         """Both critics learn the lower of the two target values, eq. 10."""
-        next_obs, noise = batch["next_obs"], self.config.target_noise * normal(batch["noise"])
+        next_obs, noise = batch["next_obs"], self.config.target_noise * batch["noise"]
         with torch.no_grad():
             next_actions = smoothed(self.target_actor(next_obs).tanh(), noise, clip=self.config.target_noise_clip)
             next_values = self.target_critics(next_obs, next_actions).amin(0)
