@@ -15,8 +15,11 @@ Rows = dict[str, Tree]
 """Columns by role, with episode ids as numbers, and each row's `file` and `place`."""
 
 
-def select(rows: Rows, which: np.ndarray | slice) -> Rows:
-    return tree_map(lambda leaf: leaf[which], rows)
+def select(rows: Rows, which: np.ndarray) -> Rows:
+    """The rows at some indices. A run of them from the first row on needs no copy."""
+    if len(which) and which[-1] == len(which) - 1 and (np.diff(which) == 1).all():
+        return tree_map(lambda leaf: leaf[: len(which)], rows)
+    return tree_map(lambda leaf: leaf.take(which, axis=0), rows)
 
 
 class Assembler:
@@ -38,7 +41,7 @@ class Assembler:
         order = np.arange(len(rows["file"]))
         if "episode" in rows:
             order = np.lexsort([rows[key] for key in ("step", "file", "episode") if key in rows])
-            rows = select(rows, order) if (np.diff(order) != 1).any() else rows
+            rows = select(rows, order)
         last = np.append(np.flatnonzero(self._ends(rows)[:-1]), len(order) - 1)
         lengths = np.diff(last, prepend=-1)
         by_appearance = np.argsort(order[last - lengths + 1])

@@ -108,10 +108,10 @@ class Dataset:
                     held = (np.array([last.get(id_, -1) for id_ in ids.tolist()]) >= incoming["place"][0])[inverse]
                 else:
                     held = assembler.unfinished(rows)
-                pending.append(select(rows, held))
+                pending.append(select(rows, np.flatnonzero(held)))
                 fresh_bytes, held_bytes = 0, _bytes(pending[0])
                 if not held.all():
-                    yield select(rows, ~held)
+                    yield select(rows, np.flatnonzero(~held))
             pending.append(incoming)
             fresh_bytes += max(_bytes(incoming), BLOCK_BYTES // _MOST_BLOCKS)
         if pending:

@@ -1,6 +1,7 @@
 """Parquet logs. A column holds numbers, lists of them or structs of those."""
 
 from collections.abc import Collection, Iterator, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,6 @@ import numpy as np
 
 from rltrain.config.dataset import DatasetConfig
 from rltrain.datasets import BLOCK_BYTES, Block, Table
-from rltrain.errors import require
 
 _PROBE_ROWS = 64
 
@@ -18,7 +18,7 @@ class ParquetTable(Table):
 
     def __init__(self, config: DatasetConfig, path: Path) -> None:
         super().__init__(config, path)
-        self._arrow, self._parquet = (require(name, extra="datasets") for name in ("pyarrow", "pyarrow.parquet"))
+        self._arrow, self._parquet = (import_module(name) for name in ("pyarrow", "pyarrow.parquet"))
         self._paths = [path for field in self._parquet.read_schema(path) for path in self._leaf_paths(field)]
         self.names = ["/".join(path) for path in self._paths]
 

@@ -1,11 +1,13 @@
 """CSV logs, also as spreadsheets save them."""
 
 import codecs
+import contextlib
 import csv
 import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from rltrain.datasets import BLOCK_BYTES, Block, Table, find_columns
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 50
+_SAMPLE_ROWS = 20
 _CELL_BYTES = 64  # as a Python string
 _MARKS = {"point": ".", "comma": ","}
 _WORDS = dict.fromkeys(("true", "yes", "wahr", "vrai", "verdadero", "vero"), "1")
@@ -26,6 +29,11 @@ def _grouped(separator: str, decimal: str) -> re.Pattern[str]:
 
 
 _THOUSANDS = {",": _grouped(",", "."), ".": _grouped(".", ",")}
+
+
+def _whole_if_possible(values: np.ndarray) -> np.ndarray:
+    whole = values[0] == np.rint(values[0]) and (values == np.rint(values)).all() and np.abs(values).max() < 2**53
+    return values.astype(np.int64) if whole else values
 
 
 class CsvTable(Table):
@@ -54,19 +62,19 @@ class CsvTable(Table):
     def _fitness(self, cells: list[str]) -> tuple[int, int]:
         """The header is the first row that names the most roles, or failing that the widest."""
         names = [cell for cell in cells if re.search(r"[^\W\d]", cell)]
-        roles = sum(bool(find_columns(role, names, self.config.columns)) for role in ("obs", "actions", "rewards"))
-        return roles, sum(map(bool, cells))
+        roles = ("obs", "actions", "rewards") if names else ()
+        return sum(bool(find_columns(role, names, self.config.columns)) for role in roles), sum(map(bool, cells))
 
     def describe(self, place: int) -> str:
         return f"row {place}"
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+    def _rows(self, skipped: int = 0) -> Iterator[tuple[int, list[str]]]:
         width = max(i for i, name in enumerate(self._header, 1) if name)
         with self.path.open(encoding=self.config.encoding, newline="") as file:
             rows = csv.reader(itertools.islice(file, self._header_row, None), delimiter=self._delimiter, strict=True)
             number = self._header_row
             try:
-                for number, cells in enumerate(rows, self._header_row + 1):
+                for number, cells in itertools.islice(enumerate(rows, self._header_row + 1), skipped, None):
                     if not any(map(str.strip, cells)):
                         continue
                     if len(cells) < width:
@@ -78,14 +86,54 @@ class CsvTable(Table):
                 raise self.error(f"its quoting is broken ({error}). Is the file cut off?", number + 1) from None
 
     def blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Block]:
-        rows = self._rows()
+        """Arrow reads ten times as fast, up to the first block with a cell that needs a closer look."""
+        done = 0
+        with contextlib.suppress(ValueError):
+            for columns, count in self._plain_blocks(names, labels):
+                yield Block(columns, self._header_row + 1 + np.arange(done, done + count))
+                done += count
+            return
+        rows = self._rows(done)
         while part := list(itertools.islice(rows, max(100, BLOCK_BYTES // (_CELL_BYTES * len(self._header))))):
-            places, lines = zip(*part, strict=True)
-            by_position = list(zip(*lines, strict=False))
-            cells = {name: by_position[self._header.index(name)] for name in names}
-            self._decimal = self._decimal or self._find_decimal({n: cells[n] for n in names if n not in labels}, places)
-            parse = {name: self._labels if name in labels else self._numbers for name in names}
-            yield Block({name: parse[name](name, cells[name], places) for name in names}, np.array(places))
+            cells, places = self._cells(part, names, labels)
+            yield Block({name: self._parse(name, cells[name], places, labels) for name in names}, np.array(places))
+
+    def _plain_blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[tuple[dict[str, Any], int]]:
+        from rltrain_plugins.datasets.plain_csv import plain_batches  # here, since every dataset imports every reader
+
+        cells, _ = self._cells(list(itertools.islice(self._rows(), _SAMPLE_ROWS)), names, labels)
+        worded = [name for name in names if name in labels or cells[name][0].strip().casefold() in _WORDS]
+        number = float if self._decimal else int
+
+        def array(name: str, column: Any) -> np.ndarray:
+            if name not in worded:
+                return _whole_if_possible(column.to_numpy())
+            words = column.dictionary.to_pylist()
+            return self._parse(name, words, range(len(words)), labels)[column.indices.to_numpy()]
+
+        for columns in plain_batches(
+            self.path,
+            {self._header.index(name): str if name in worded else number for name in names},
+            width=len(self._header),
+            skipped=self._header_row,
+            delimiter=self._delimiter,
+            decimal=self._decimal or ".",
+            encoding=self.config.encoding,
+        ):
+            yield dict(zip(names, map(array, names, columns), strict=True)), len(columns[0])
+
+    def _cells(
+        self, rows: Sequence[tuple[int, list[str]]], names: Sequence[str], labels: Collection[str]
+    ) -> tuple[dict[str, Sequence[str]], Sequence[int]]:
+        """The rows by column, and their numbers. They settle the decimal mark if they can."""
+        places, lines = zip(*rows, strict=True)
+        by_position = list(zip(*lines, strict=False))
+        cells: dict[str, Sequence[str]] = {name: by_position[self._header.index(name)] for name in names}
+        self._decimal = self._decimal or self._find_decimal({n: cells[n] for n in names if n not in labels}, places)
+        return cells, places
+
+    def _parse(self, name: str, cells: Sequence[str], places: Sequence[int], labels: Collection[str]) -> np.ndarray:
+        return (self._labels if name in labels else self._numbers)(name, cells, places)
 
     def _find_decimal(self, columns: dict[str, Sequence[str]], places: Sequence[int]) -> str | None:
         """The first number that can be read in only one way settles the mark for the file."""
@@ -120,8 +168,7 @@ class CsvTable(Table):
             values = np.array([cell.replace(",", ".") for cell in cells] if self._decimal == "," else cells, float)
         except ValueError:
             values = np.array([self._number(name, cell, place) for cell, place in zip(cells, places, strict=True)])
-        whole = (np.abs(values) < 2**53).all() and (values == np.rint(values)).all()
-        return values.astype(np.int64) if whole else values
+        return _whole_if_possible(values)
 
     def _number(self, name: str, cell: str, place: int) -> float:
         decimal = self._decimal or "."
