@@ -58,22 +58,24 @@ class _Offset(nn.Module):
 
 
 class _BoxMap(nn.Module):
-    table: Tensor
+    centre: Tensor
+    radius: Tensor
+    low: Tensor
+    high: Tensor
 
     def __init__(self, space: Box) -> None:
         super().__init__()
         bounded = space.bounded_below & space.bounded_above
         low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
-        table = np.stack([low / 2 + high / 2, high / 2 - low / 2, space.low, space.high])
+        table = {"centre": low / 2 + high / 2, "radius": high / 2 - low / 2, "low": space.low, "high": space.high}
         self.dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype
         precision = torch.float32 if self.dtype == torch.float32 else torch.float64
-        self.register_buffer("table", torch.tensor(table, dtype=precision), persistent=False)
+        for name, values in table.items():
+            self.register_buffer(name, torch.tensor(values, dtype=precision), persistent=False)
 
     def to_env(self, action: Tensor) -> Tensor:
-        centre, radius, low, high = self.table.unbind()
-        scaled = (centre + radius * action).clamp(low, high)
+        scaled = self.centre.addcmul(self.radius, action).clamp(self.low, self.high)
         return (scaled if self.dtype.is_floating_point else scaled.round()).to(self.dtype)
 
     def from_env(self, action: Tensor) -> Tensor:
-        centre, radius, _, _ = self.table.unbind()
-        return torch.where(radius > 0, (action - centre) / radius, 0).float()
+        return torch.where(self.radius > 0, (action - self.centre) / self.radius, 0).float()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from rltrain.accelerate import Accelerator
 from rltrain.algorithm import Algorithm, AlgorithmSetup
 from rltrain.batches import Batches
+from rltrain.config import typed
 from rltrain.config.compatibility import check_actions
 from rltrain.config.schema import Config
 from rltrain.connectors import Pipeline
@@ -45,6 +47,11 @@ class PolicyModule(nn.Module):
         self.state_views = {f"state.{n}": View(f"state.{n}", f"{-m.depth}:-1") for n, m in memories.items()}
         self._state_widths = {name: (memory.depth, memory.state_width) for name, memory in memories.items()}
         self.batches.check_sequences()
+
+    @functools.cached_property
+    def config_values(self) -> dict[str, Any]:
+        """The config as plain values, for saving and for sending."""
+        return typed.to_dict(self.config)
 
     @property
     def views(self) -> list[View]:

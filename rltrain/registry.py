@@ -1,9 +1,13 @@
 """The plugin registry. Hooks only register; the training loop calls plain objects."""
 
 import dataclasses
+import functools
+import glob
+import os
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
@@ -75,8 +79,8 @@ class Register:
         """Add a folder of Hydra configs, such as `experiment/fast.yaml`."""
         root = Path(folder).resolve()
         self._registry.config_dirs.append(root)
-        for path in sorted(root.glob("*/**/*.yaml")):
-            kind, *name = path.relative_to(root).with_suffix("").parts
+        for path in sorted(glob.glob("*/**/*.yaml", root_dir=root, recursive=True)):
+            kind, *name = path.removesuffix(".yaml").split(os.sep)
             self._registry.add(Plugin(kind, "/".join(name), None, package=self._package))
 
 
@@ -84,6 +88,26 @@ class _Hooks:
     @pluggy.HookspecMarker("rltrain")
     def rltrain_register(self, register: Register) -> None:
         """Call `register(kind, name, factory, config)` for each option."""
+
+
+@functools.cache
+def _hook_of(module: object, package: str) -> pluggy.HookCaller:
+    """Each package has a manager of its own, so that what it registers can be told from the others'."""
+    manager = pluggy.PluginManager("rltrain")
+    manager.add_hookspecs(_Hooks)
+    try:
+        manager.register(module, package)
+        manager.check_pending()
+    except pluggy.PluginValidationError as error:
+        raise UserError(f"{package} has a bad hook: {error}\nThe hook is rltrain_register(register).") from None
+    return manager.hook.rltrain_register
+
+
+@functools.lru_cache(1)
+def _installed(*folders: tuple[str, int]) -> list[tuple[str, EntryPoint]]:
+    """Finding them reads every package's metadata, so it is done again only when a folder on the path has changed."""
+    entries = sorted(entry_points(group="rltrain"), key=lambda entry: (entry.name != "rltrain", entry.name))
+    return [(entry.dist.name if entry.dist else entry.module, entry) for entry in entries]
 
 
 class Registry:
@@ -96,26 +120,16 @@ class Registry:
         """The error of each installed package that failed to import. Runs that do not use it go on."""
         self._plugins: dict[tuple[str, str], Plugin] = {}
         Register(self, "rltrain").config_dir(CONF)
-        for entry in sorted(entry_points(group="rltrain"), key=lambda entry: (entry.name != "rltrain", entry.name)):
-            package = entry.dist.name if entry.dist else entry.module
+        folders = filter(os.path.exists, map(os.path.abspath, sys.path))
+        for package, entry in _installed(*((path, os.stat(path).st_mtime_ns) for path in folders)):
             try:
                 module = entry.load()
             except Exception as error:
                 self.broken[package] = f"{type(error).__name__}: {error}"
             else:
-                self._call_hook(module, package)
+                _hook_of(module, package)(register=Register(self, package))
         for file in files:
-            self._call_hook(import_module(file), file)
-
-    def _call_hook(self, module: object, package: str) -> None:
-        manager = pluggy.PluginManager("rltrain")
-        manager.add_hookspecs(_Hooks)
-        try:
-            manager.register(module, package)
-            manager.check_pending()
-        except pluggy.PluginValidationError as error:
-            raise UserError(f"{package} has a bad hook: {error}\nThe hook is rltrain_register(register).") from None
-        manager.hook.rltrain_register(register=Register(self, package))
+            _hook_of(import_module(file), file)(register=Register(self, file))
 
     def add(self, plugin: Plugin) -> None:
         other = self._plugins.setdefault((plugin.kind, plugin.name), plugin)

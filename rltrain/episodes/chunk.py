@@ -21,7 +21,7 @@ def observation_row(observation: Any, infos: Any) -> Row:
 
 def action_row(action: Any, extra_model_outputs: Mapping[str, Any] | None) -> Row:
     row = {"actions": snapshot(action)}
-    for name, output in (extra_model_outputs or {}).items():
+    for name, output in extra_model_outputs.items() if extra_model_outputs else ():
         row[checked_output_name(name)] = snapshot(output)
     return row
 
@@ -29,6 +29,11 @@ def action_row(action: Any, extra_model_outputs: Mapping[str, Any] | None) -> Ro
 @cache
 def is_model_output(name: str) -> bool:
     return name not in ("actions", "rewards") and not follows_observations(name)
+
+
+@cache
+def _outputs_among(*names: str) -> frozenset[str]:
+    return frozenset(filter(is_model_output, names))
 
 
 def checked_output_name(name: str) -> str:
@@ -83,8 +88,8 @@ class Chunk:
         return self.last > self.first
 
     @property
-    def outputs(self) -> set[str]:
-        return set(filter(is_model_output, self.columns))
+    def outputs(self) -> frozenset[str]:
+        return _outputs_among(*self.columns)
 
     def positions(self, name: str) -> range:
         """Where a column has items, counted from step 0."""
@@ -147,7 +152,7 @@ class Chunk:
 
     def check_outputs(self, names: Collection[str]) -> None:
         """Refuse steps with columns other than those of the stored steps."""
-        if self.stores_steps and (given := set(filter(is_model_output, names))) != self.outputs:
+        if self.last > self.first and (given := _outputs_among(*names)) != _outputs_among(*self.columns):
             raise ValueError(
                 f"Every step needs the same extra model outputs: the stored steps have {sorted(self.outputs)}, "
                 f"and the new ones {sorted(given)}."
@@ -155,13 +160,17 @@ class Chunk:
 
     def append(self, observed: Row, step: Row | None = None) -> None:
         """Add an observation, and the step that led to it unless it is the first."""
-        self._prepare_for(step or ())
         row = observed | step if step else observed
-        for name, column in self.columns.items():
-            if name in row:
-                column.append(row[name])
-            elif follows_observations(name):
-                column.append(self._implied(name, row["infos"]))
+        if not self.owned or row.keys() != self.columns.keys():
+            if step:
+                self.check_outputs(step)
+            self._prepare_for(step or ())
+            implied = [name for name in self.columns if name not in row and follows_observations(name)]
+            row = {name: row[name] for name in self.columns if name in row}
+            row |= {name: self._implied(name, row["infos"]) for name in implied}
+        columns = self.columns
+        for name, item in row.items():
+            columns[name].append(item)
         self.last += 1
 
     def check_continues_with(self, other: "Chunk", whose: str = "") -> None:

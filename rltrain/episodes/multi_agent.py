@@ -117,7 +117,8 @@ class MultiAgentEpisode(Episode):
         return {agent for agent, seat in self.seats.items() if seat.observed_at == self.env_t}
 
     def get_agents_to_act(self) -> set[Any]:
-        return {agent for agent in self.get_agents_that_stepped() if not self.seats[agent].chunk.done}
+        now = self.timeline.now
+        return {agent for agent, seat in self.seats.items() if seat.observed_at == now and not seat.chunk.done}
 
     def get_return(self, include_hanging_rewards: bool = False) -> float:
         """The sum over closed steps; on request also hanging steps, and rewards paid to agents before they joined."""
@@ -152,7 +153,7 @@ class MultiAgentEpisode(Episode):
         acted = self._action_rows(actions, extra_model_outputs or {})
         paid = {agent: as_reward(reward) for agent, reward in rewards.items()}
         observed = self._observation_rows(observations, infos, self.env_t + 1)
-        ends = self._ends(observations, terminateds or {}, truncateds or {})
+        ends = self._ends(observations, terminateds or {}, truncateds or {}) if terminateds or truncateds else {}
         game_end = ends.pop(ALL, None)
         for agent in self.seats:
             if agent in ends and agent not in observed:
@@ -289,8 +290,10 @@ class MultiAgentEpisode(Episode):
             raise ValueError(f"'{ALL}' stands for the whole game, so it cannot name an agent.")
         rows = {}
         for agent, observation in observations.items():
-            check_shape(observation, self.observation_space.get(agent), f"The observation of agent {agent!r}")
-            rows[agent] = observation_row(observation, (infos or {}).get(agent)) | {"env_t": time}
+            if agent in self.observation_space:
+                check_shape(observation, self.observation_space[agent], f"The observation of agent {agent!r}")
+            rows[agent] = observation_row(observation, infos.get(agent) if infos else None)
+            rows[agent]["env_t"] = time
         return rows
 
     def _action_rows(self, actions: ByAgent, outputs: ByAgent) -> dict[AgentId, Row]:
@@ -301,7 +304,8 @@ class MultiAgentEpisode(Episode):
             raise ValueError(f"Extra model outputs came for {idle}, which did not act.")
         rows = {}
         for agent, action in actions.items():
-            check_shape(action, self.action_space.get(agent), f"The action of agent {agent!r}")
+            if agent in self.action_space:
+                check_shape(action, self.action_space[agent], f"The action of agent {agent!r}")
             rows[agent] = action_row(action, outputs.get(agent))
             self.seats[agent].chunk.check_outputs(rows[agent])
         return rows

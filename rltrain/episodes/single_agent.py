@@ -124,15 +124,17 @@ class SingleAgentEpisode(Episode):
         extra_model_outputs: Mapping[str, Any] | None = None,
     ) -> None:
         """Store copies of an action and of what followed it."""
-        self._check_can_step()
-        check_shape(observation, self.observation_space, "The observation")
-        check_shape(action, self.action_space, "The action")
+        chunk = self.chunk
+        if chunk.last < 0 or chunk.terminated or chunk.truncated:
+            self._check_can_step()
+        if self.observation_space is not None or self.action_space is not None:
+            check_shape(observation, self.observation_space, "The observation")
+            check_shape(action, self.action_space, "The action")
         step = action_row(action, extra_model_outputs)
         step["rewards"] = as_reward(reward)
         flags = bool(terminated), bool(truncated)
-        self.chunk.check_outputs(step)
-        self.chunk.append(observation_row(observation, infos), step)
-        self.chunk.terminated, self.chunk.truncated = flags
+        chunk.append(observation_row(observation, infos), step)
+        chunk.terminated, chunk.truncated = flags
 
     def get_observations(self, indices: Indices = None, **options: Unpack[IndexOptions]) -> Any:
         """One item for an int, a sequence for a list or a slice, and all but the lookback for None."""

@@ -24,11 +24,14 @@ class Payments:
     amounts: list[float] = field(default_factory=list)
 
     def between(self, start: int, stop: int) -> "Payments":
-        found = slice(bisect_left(self.times, start), bisect_left(self.times, stop))
+        found = self._span(start, stop)
         return Payments(self.times[found], self.amounts[found])
 
     def total(self, start: int, stop: int) -> float:
-        return sum(self.between(start, stop).amounts, 0.0)
+        return sum(self.amounts[self._span(start, stop)], 0.0)
+
+    def _span(self, start: int, stop: int) -> slice:
+        return slice(bisect_left(self.times, start), bisect_left(self.times, stop))
 
     def add(self, time: int, amount: float) -> None:
         if amount:
@@ -92,7 +95,7 @@ class Seat:
 
     @property
     def observed_at(self) -> int:
-        return self.time(self.chunk.last)
+        return int(self.chunk.columns["env_t"][self.chunk.last])
 
     def latest_row(self, time: int) -> int:
         """The row of the latest observation at or before `time`, or of the first one if the agent joins later."""

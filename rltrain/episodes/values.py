@@ -14,10 +14,10 @@ _IMMUTABLE = (int, float, str, bytes, np.number, np.bool_, type(None))
 
 def snapshot(item: Any) -> Any:
     """A copy that an env cannot change by reusing its arrays."""
-    if isinstance(item, np.ndarray) and item.dtype != object:
-        return item.copy()
     if isinstance(item, _IMMUTABLE):
         return item
+    if isinstance(item, np.ndarray) and not item.dtype.hasobject:
+        return item.copy()
     if isinstance(item, dict):
         return {key: snapshot(value) for key, value in item.items()}
     if type(item) is tuple:

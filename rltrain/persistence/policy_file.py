@@ -8,6 +8,7 @@ from typing import Any
 
 from rltrain.accelerate import Accelerator
 from rltrain.config import typed
+from rltrain.config.schema import Config
 from rltrain.errors import UserError, unknown
 from rltrain.lineup import Agent
 from rltrain.persistence import states
@@ -25,7 +26,7 @@ def policy_state(
 ) -> dict[str, Any]:
     policies = {
         name: {
-            "config": typed.to_dict(module.config),
+            "config": module.config_values,
             "observation_space": space_to_state(module.spaces.observation),
             "action_space": space_to_state(module.spaces.action),
             "mask_from_info": module.spaces.mask_from_info,
@@ -34,6 +35,18 @@ def policy_state(
         for name, module in modules.items()
     }
     return {"policies": policies, "policy_of": list(policy_of.items()), "trained": list(trained)}
+
+
+_latest: dict[str, Config] = {}
+
+
+def _typed_config(values: dict[str, Any]) -> Config:
+    """Typing takes five times as long as the rest of a load, and all the files of a run share their config."""
+    key = repr(values)
+    if values["plugins"] or key not in _latest:  # a local plugin may have been edited
+        _latest.clear()
+        _latest[key] = typed.from_dict(values)
+    return _latest[key]
 
 
 class PolicyFile:
@@ -73,7 +86,7 @@ class PolicyFile:
                     f"This policy uses the plugin file {file}, which is gone. The run keeps a copy under sources/. "
                     "If you trust that code, pass it to load_policy(run, plugins=[...])."
                 )
-            modules[name] = PolicyModule(name, typed.from_dict(values), self.spaces(name), accelerator)
+            modules[name] = PolicyModule(name, _typed_config(values), self.spaces(name), accelerator)
             modules[name].load_state_dict(saved["weights"])
         return modules
 

@@ -44,20 +44,24 @@ class LoopingEnv:
 
     def step(self, actions: Sequence[Tree]) -> Sequence[Arrivals]:
         now, batch, space, lengths = self._now, actions[0], self._space, self._lengths
-        now.first[:] = False
+        now.first[:], flat = False, type(batch) is np.ndarray
         self._actions.append(tree_map(np.ndarray.copy, batch))
         ended: list[tuple[int, float, bool, Any]] = []
+        target, rewards, infos, horizon = now.obs, now.rewards, self._infos, self._horizon
+        shape, dtype = (target.shape[1:], target.dtype) if type(target) is np.ndarray else (None, None)
         for i, env in enumerate(self.envs):
-            action = batch[i] if type(batch) is np.ndarray else _row(batch, i)
-            obs, now.rewards[i], terminated, truncated, info = env.step(action)
+            obs, rewards[i], terminated, truncated, info = env.step(batch[i] if flat else _row(batch, i))
             lengths[i] += 1
-            if terminated or truncated or lengths[i] == self._horizon:
+            if terminated or truncated or lengths[i] == horizon:
                 write_observation(self._final_obs, len(ended), obs, space)
-                ended.append((i, now.rewards[i], terminated, None if now.infos is None else copy.deepcopy(info)))
+                ended.append((i, rewards[i], terminated, None if now.infos is None else copy.deepcopy(info)))
                 self._start_episode(i, None)
+                continue
+            infos[i] = info
+            if type(obs) is np.ndarray and obs.dtype is dtype and obs.shape == shape:  # nothing is left to check
+                target[i] = obs
             else:
-                write_observation(now.obs, i, obs, space)
-                self._infos[i] = info
+                write_observation(target, i, obs, space)
         self.env_steps += len(lengths)
         if not ended:
             return (now,)

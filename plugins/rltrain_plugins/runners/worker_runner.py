@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from rltrain import Episodes, PolicyModule, UserError, setting
-from rltrain.config import typed
 from rltrain.lineup import Lineup
 from rltrain.protocols import RunnerSetup, Sample
 from rltrain_plugins.runners.local import LocalConfig, LocalRunner
@@ -78,7 +77,7 @@ class WorkerRunner(LocalRunner):
             directory=os.getcwd(),
             registered=registrations(),
             source=source,
-            policies={name: dumps((typed.to_dict(module.config), module.spaces)) for name, module in policies.items()},
+            policies={name: dumps((module.config_values, module.spaces)) for name, module in policies.items()},
             lineup=dumps(lineup),
             shares=[dataclasses.replace(settings, num_envs=len(envs), first_env=int(envs[0])) for envs in shares],
             seed=self._setup.config.seed,
