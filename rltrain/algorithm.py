@@ -104,9 +104,11 @@ class AlgorithmSetup:
         self.steps.append(step)
         return step
 
-    def on_rows(self, function: Callable[[Observations], Tensor]) -> Callable[[Episodes], np.ndarray]:
-        """Compile `function`, and return a call that gives its result at every observation of some chunks."""
-        return self._module.batches.on_rows(function)
+    def on_rows(
+        self, function: Callable[[Observations], Tensor], *, last_only: bool = False
+    ) -> Callable[[Episodes], np.ndarray]:
+        """Compile `function`. The call gives a column with its result at each chunk's observations, or its last."""
+        return self._module.batches.on_rows(function, last_only)
 
     def state_dict(self) -> dict[str, Any]:
         steps = [step.state_dict() for step in self.steps]

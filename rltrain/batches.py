@@ -54,12 +54,12 @@ class Batches:
         per_step = zero_unless(mask > 0, per_step.view_as(mask))
         return 0.9 * per_step.amax(1) + 0.1 * per_step.sum(1) / mask.sum(1).clamp(min=1)
 
-    def on_rows(self, function: Callable[[Observations], Tensor]) -> Callable[[Episodes], np.ndarray]:
+    def on_rows(self, function: Callable[[Observations], Tensor], last_only: bool) -> Callable[[Episodes], np.ndarray]:
         compiled = self._module.accelerator(torch.no_grad()(lambda raw: function(self.observations(raw))))
 
         def on_rows(episodes: Episodes) -> np.ndarray:
-            rows = concatenated_ranges(episodes.starts, episodes.lengths + 1)
-            size = min(max(self._module.batch_size, 256), 1024)
+            rows = episodes.last_rows if last_only else concatenated_ranges(episodes.starts, episodes.lengths + 1)
+            size = 16 if last_only else min(max(self._module.batch_size, 256), 1024)
             blocks = np.pad(rows, (0, -len(rows) % size), constant_values=ABSENT).reshape(-1, size)
             views = self._module.pipeline.views | self._module.state_views
             gathers = {name: episodes.locate(view, blocks) for name, view in views.items()}

@@ -145,6 +145,7 @@ class Run:
         for hyperparameters in self._hyperparameters:
             hyperparameters.advance(progress=progress, env_steps=self.env_steps)
         self._accelerator.compile = self.updates >= self._compile_after
+        self._accelerator.starting = not self.updates
         self._accelerator.epoch += 1
 
     def _close_iteration(self) -> None:

@@ -3,5 +3,7 @@ defaults:
   - override /connector: [normalize_obs, normalize_reward]
 env: {id: Pendulum-v1}
 runner: {num_envs: 16, fragment_length: 128}
-algorithm: {gamma: 0.9, epochs: 10, lr: 1e-3}
-stop: {default_steps: 200_000}
+model: {activation: relu}
+# With less noise, some seeds settle for a constant torque that never swings up from the bottom.
+algorithm: {gamma: 0.98, gae_lambda: 0.9, epochs: 10, entropy_weight: 0.03, log_std: 0.3}
+stop: {default_steps: 100_000}

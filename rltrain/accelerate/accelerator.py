@@ -1,9 +1,10 @@
 """Runs a tensor function compiled on CPU, as a CUDA graph on GPU, or eagerly where neither is possible."""
 
+import contextlib
 import functools
 import logging
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,10 +35,12 @@ class Accelerator:
         self.strict = strict
         self.epoch = 0
         """Raise it after other code has run. At the first rise, and ever more rarely, programs are checked again."""
+        self.starting = False
+        """While this is set, functions that can wait run eagerly, so that all compile side by side."""
         self.fallbacks: set[str] = set()
 
-    def __call__(self, function: Callable[..., Tree]) -> "Compiled":
-        return Compiled(function, self)
+    def __call__(self, function: Callable[..., Tree], *, can_wait: bool = True) -> "Compiled":
+        return Compiled(function, self, can_wait)
 
     def tensors(self, values: Tree) -> Tree:
         """Arrays or tensors, as tensors on the device."""
@@ -62,9 +65,9 @@ class Compiled:
     Python values are fixed at the first call.
     """
 
-    def __init__(self, function: Callable[..., Tree], accelerator: Accelerator) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Tree], accelerator: Accelerator, can_wait: bool) -> None:
         self._accelerator = accelerator
+        self._new_variant = functools.partial(_Variant, function, accelerator, can_wait)
         self._variants: dict[Any, _Variant] = {}
 
     def __call__(self, *arguments: Tree) -> Tree:
@@ -74,47 +77,55 @@ class Compiled:
         key = (self._accelerator.compile, *names, *map(_LAYOUT, inputs))
         variant = self._variants.get(key)
         if variant is None:
-            variant = self._variants[key] = _Variant(self._function, arguments, self._accelerator)
+            variant = self._variants[key] = self._new_variant(arguments)
         return tree_map(torch.clone, variant.call(arguments, inputs))
 
     def bind(self, *arguments: Tree) -> Callable[[], Tree]:
         """A call with these same contiguous tensors every time, which spares all checks. It may reuse its result."""
-        return functools.partial(
-            _Variant(self._function, arguments, self._accelerator).call, arguments, leaves(arguments)
-        )
+        return functools.partial(self._new_variant(arguments).call, arguments, leaves(arguments))
 
 
 class _Variant:
     """The function at one set of shapes."""
 
-    def __init__(self, function: Callable[..., Tree], arguments: Tree, accelerator: Accelerator) -> None:
+    def __init__(self, function: Callable[..., Tree], accelerator: Accelerator, can_wait: bool, arguments: Tree):
         self._function, self._accelerator = function, accelerator
         self._on_cpu = accelerator.device.type == "cpu"
+        self._waits = can_wait and self._on_cpu
         self._program: Program | None = None
+        self._run: Callable[[list[Tensor]], object] | None = None
         self._gap, self._next_check = 1, accelerator.epoch + 1
         if accelerator.compile or accelerator.cuda_graphs:
-            try:
-                arguments = self._on_device(arguments)
-                program = record(function, arguments)
-                self._run, self._program = self._build(program, leaves(arguments)), program
-            except (Untraceable, CompileError) as error:
-                accelerator.fall_back(error)
+            with self._falling_back():
+                self._program = record(function, self._on_device(arguments))
+                if self._waits and accelerator.starting:
+                    cpu_library.prepare(self._program, leaves(arguments))
 
     def call(self, arguments: Tree, inputs: list[Tensor]) -> Tree:
-        if self._program is not None and self._accelerator.epoch >= self._next_check:
-            self._check(self._program, arguments)
-        if self._program is None:
+        if self._program is not None and (self._run is None or self._accelerator.epoch >= self._next_check):
+            with self._falling_back():
+                self._make_ready(self._program, arguments)
+        if self._program is None or self._run is None:
             return self._function(*(arguments if self._on_cpu else self._on_device(arguments)))
         self._run(inputs)
         return self._program.result
 
-    def _check(self, program: Program, arguments: Tree) -> None:
-        """State that changes between iterations, and not in place, would silently stay as it was when recorded."""
-        self._gap *= 16
-        self._next_check = self._accelerator.epoch + self._gap
+    def _make_ready(self, program: Program, arguments: Tree) -> None:
+        if self._waits and self._accelerator.starting:
+            return
+        arguments = self._on_device(arguments)
+        if self._accelerator.epoch >= self._next_check:
+            # State that changes between iterations, and not in place, would silently stay as it was when recorded.
+            self._gap *= 16
+            self._next_check = self._accelerator.epoch + self._gap
+            check_unchanged(program, self._function, arguments)
+        self._run = self._run or self._build(program, leaves(arguments))
+
+    @contextlib.contextmanager
+    def _falling_back(self) -> Iterator[None]:
         try:
-            check_unchanged(program, self._function, self._on_device(arguments))
-        except Untraceable as error:
+            yield
+        except (Untraceable, CompileError) as error:
             self._program = None
             self._accelerator.fall_back(error)
 

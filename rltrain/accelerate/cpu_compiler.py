@@ -1,6 +1,7 @@
 """The compiling process: reads a recorded program from stdin, and writes a shared library to the path given."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -21,6 +22,7 @@ OPTIONS = {
     "cpp.enable_floating_point_contract_flag": "fast",
     "cpp.min_chunk_size": 8192,  # waking a thread costs more than a smaller loop does
     "aot_inductor.allow_stack_allocation": True,
+    "aot_inductor.compile_wrapper_opt_level": "Og",  # it only calls the kernels, and compiles a second sooner
     "aot_inductor.enable_line_tables": False,
     "epilogue_fusion": False,  # it gains nothing at these sizes, and equal products then share one kernel
     "pattern_matcher": False,  # it would undo the choices of `cpu_products`
@@ -81,7 +83,7 @@ def main() -> None:
         graph = make_fx(rewritten, tracing_mode="fake")(*inputs)
         cpu_products.fuse_activations(graph)
         built = torch._inductor.aot_compile(graph, inputs, options=options)
-    Path(shutil.copy(str(built), library.with_suffix(".partial"))).replace(library)
+    Path(shutil.copy(str(built), library.with_suffix(f".{os.getpid()}.partial"))).replace(library)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Inductor runs in a process of its own, so the trainer pays neither its memory no
 The cache key is the recorded program itself, so edited code never meets a stale library.
 """
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -12,6 +13,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,10 +34,28 @@ def cache_directory() -> Path:
 
 def load(program: Program, arguments: list[Tensor]) -> Callable[[list[Tensor]], object]:
     """A call that runs the program on such arguments, and writes to `program.result`."""
-    fixed = program.captured + leaves(program.result)
+    job, library = _job(program, arguments)
+    _provide(job, library)
+    run, fixed = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run, program.fixed
+    return lambda inputs: run(inputs + fixed)
+
+
+def prepare(program: Program, arguments: list[Tensor]) -> None:
+    """Start compiling what `load` will be asked for. If that fails, `load` meets the failure again and reports it."""
+    job, library = _job(program, arguments)
+
+    def provide() -> None:
+        with contextlib.suppress(CompileError, OSError):
+            _provide(job, library)
+
+    threading.Thread(target=provide, daemon=True).start()
+
+
+def _job(program: Program, arguments: list[Tensor]) -> tuple[dict, Path]:
+    inputs = arguments + program.fixed
     job = {
         "source": program.source,
-        "inputs": [(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for tensor in arguments + fixed],
+        "inputs": [(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for tensor in inputs],
         "results": len(leaves(program.result)),
         "threads": torch.get_num_threads(),
     }
@@ -43,14 +63,15 @@ def load(program: Program, arguments: list[Tensor]) -> Callable[[list[Tensor]], 
     toolchain = (torch.__version__, platform.platform(), sorted(torch.cpu.get_capabilities().items()))
     compiler = [path.read_bytes() for path in (_COMPILER, _COMPILER.with_name("cpu_products.py"))]
     digest = hashlib.sha256(repr((job, toolchain, compiler)).encode()).hexdigest()
-    library = cache_directory() / f"{digest[:32]}.so"
+    return job, cache_directory() / f"{digest[:32]}.so"
+
+
+def _provide(job: dict, library: Path) -> None:
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):  # the jobs of a sweep compile once between them
             if not library.exists():
                 _compile(job, library)
-    run = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run
-    return lambda inputs: run(inputs + fixed)
 
 
 def _compile(job: dict, library: Path) -> None:

@@ -18,6 +18,7 @@ PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.
 
 _MOST_GENERATED = 48  # each generated product takes half a second to compile, and a memory model has hundreds
 _LARGEST_GENERATED = 2**26  # multiplications; above that, oneDNN's blocking wins
+_LEAST_SHARED = 2**19  # multiplications; fewer take less time than waking a thread
 _COPY_COST = 25  # of moving one number to another layout, in multiplications
 _VECTOR = 16
 
@@ -94,7 +95,7 @@ def _generated(left: Tensor, right: Tensor) -> Tensor:
 
     def multiply(left: Tensor, right: Tensor) -> Tensor:
         padded = functional.pad(right, (0, padding(right))) if padding(right) else right
-        return generated_bmm(_dense(left), _dense(padded))[..., : right.shape[2]]
+        return generated_bmm(left, padded)[..., : right.shape[2]]
 
     turning_back = _COPY_COST * max(left.shape[1] * right.shape[2], 4096)  # its tiles gain nothing on small results
     if cost(right.mT, left.mT) + turning_back < cost(left, right):
@@ -112,8 +113,11 @@ generated_bmm.register_fake(torch.bmm)
 
 @lowering.register_lowering(torch.ops.rltrain.generated_bmm.default)
 def _lower_generated(left: Any, right: Any) -> Any:
+    left, right = (ir.ExternKernel.require_contiguous(side) for side in (left, right))
+    small = left.get_numel() * right.get_size()[2] < _LEAST_SHARED
+    threads = {"cpp.threads": 1 if small else config.cpp.threads}
     # With one backend there is nothing to time, so the result is the same at every compile.
-    with config.patch(max_autotune_gemm=True, max_autotune_gemm_backends="CPP"):
+    with config.patch(threads | {"max_autotune_gemm": True, "max_autotune_gemm_backends": "CPP"}):
         return lowering.lowerings[aten.bmm.default](left, right)
 
 

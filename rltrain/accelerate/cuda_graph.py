@@ -16,15 +16,14 @@ _STAGING_BUFFERS = 4
 
 def capture(program: recording.Program, arguments: list[Tensor], *, compile: bool) -> Callable[[list[Tensor]], object]:
     """A call that runs the program on such arguments, and writes to `program.result`."""
-    fixed = program.captured + leaves(program.result)
-    device = (arguments + fixed)[0].device
+    device = (arguments + program.fixed)[0].device
     stage = _Stage(arguments, device)
-    inputs = stage.on_device + fixed
+    inputs = stage.on_device + program.fixed
     run = recording.load(program.source, len(leaves(program.result)))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(device), torch.no_grad():
         # Libraries pick kernels and workspaces on the first calls, which must not move the real weights.
-        scratch = [tensor.clone() for tensor in arguments + fixed]
+        scratch = [tensor.clone() for tensor in arguments + program.fixed]
         if compile:
             run = _compile(run, scratch)
         stream = torch.cuda.Stream()

@@ -41,6 +41,11 @@ class Program:
     addresses: list[int]
     """Of the captured memory that outlives a call."""
 
+    @property
+    def fixed(self) -> list[Tensor]:
+        """What every call is given after its arguments."""
+        return self.captured + leaves(self.result)
+
 
 def record(function: Callable[..., Tree], arguments: Tree) -> Program:
     """Run `function(*arguments)`, leave every tensor as it was, and return the program that repeats the call."""

@@ -59,7 +59,7 @@ class FusedStep:
         self._prepare, self._finish_priority, self._accelerator = prepare, finish_priority, accelerator
         self._period = math.lcm(*(phase.every for phase in phases))
         due = [tuple(i for i, phase in enumerate(phases) if call % phase.every == 0) for call in range(self._period)]
-        compiled = {indices: accelerator(functools.partial(self._run, indices)) for indices in set(due)}
+        compiled = {which: accelerator(functools.partial(self._run, which), can_wait=False) for which in set(due)}
         self._by_call = [compiled[indices] for indices in due]
         self._totals = {phase.name: _Totals(accelerator.device) for phase in phases}
 

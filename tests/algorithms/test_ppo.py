@@ -2,12 +2,13 @@ import math
 import textwrap
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
 import rltrain
-from probes import Keep, Match, Steady, constant_outputs, module_for
+from probes import Keep, Match, Steady, constant_outputs, module_for, sampler_for
 from rltrain import Episodes, Observations, SingleAgentEpisode
 from rltrain.errors import NonFiniteError
 from rltrain_plugins.algorithms.ppo import advantages_of, clipped_policy_loss, clipped_value_loss, standardized
@@ -84,6 +85,7 @@ def test_the_whole_loss_by_hand():
         ("never", ["runner.horizon=1"], 2),
         ("never", ["runner.horizon=1", "runner.soft_horizon=true"], 2),
         ("never", ["runner.fragment_length=1"], 2),
+        ("truncated", ["algorithm.share_encoder=true"], 2),
     ],
 )
 def test_the_critic_finds_the_known_value(train, end, overrides, value):
@@ -157,6 +159,18 @@ def test_a_short_plugin_replaces_a_term_and_stays_fused(train, tmp_path):
     assert fused.metrics["policy_loss"] == pytest.approx(7, abs=0.1)
     for name in ("env_steps", "episode_return_mean", "value_loss", "kl", "explained_variance"):
         assert fused.metrics[name] == pytest.approx(eager.metrics[name], rel=1e-2, abs=1e-6)
+
+
+@pytest.mark.parametrize("model", ["mlp", "lstm"])
+def test_values_taken_while_acting_are_those_of_a_whole_pass(model):
+    module, source = module_for(partial(gym.make, "CartPole-v1"), "algorithm.share_encoder=true", f"model={model}")
+    sampler, ppo = sampler_for(module, source, num_envs=3), module.algorithm
+    whole_pass = module.setup.on_rows(lambda obs: ppo.critic(ppo.encoder(obs)).squeeze(1))
+    for _ in range(2):
+        episodes = sampler.sample(200).episodes["default"]
+        ppo.process(episodes)
+        assert len(episodes) > 16  # more than one block of final observations
+        np.testing.assert_allclose(episodes.columns["values"], whole_pass(episodes), atol=1e-5)
 
 
 def test_a_shared_encoder_is_one_encoder():

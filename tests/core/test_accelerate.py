@@ -77,15 +77,21 @@ def test_the_step_matches_torch_optim(device, compile):
     assert step.take_metrics() == {}
 
 
-def operands(batch, rows, inner, columns, flipped, generator):
+def operands(batch, rows, inner, columns, layouts, generator):
     """Whole numbers, whose products are exact in any order. They start inside their memory, as flat weights do."""
 
-    def matrix(height, width, flip):
-        values = torch.randint(-3, 4, (5 + max(batch, 1) * height * width,), generator=generator).float()[5:]
-        values = values.view(-1, width, height).mT if flip else values.view(-1, height, width)
+    def matrix(height, width, layout):
+        strides = {
+            "r": (height * width, width, 1),
+            "c": (height * width, 1, height),
+            "g": (height * (width + 3), width + 3, 1),  # gaps between the rows
+            "s": (0, width, 1),  # one matrix for the whole batch
+        }
+        memory = torch.randint(-3, 4, (5 + max(batch, 1) * height * (width + 3),), generator=generator).float()
+        values = memory.as_strided((max(batch, 1), height, width), strides[layout], 5)
         return values if batch else values[0]
 
-    return matrix(rows, inner, flipped[0]), matrix(inner, columns, flipped[1]), matrix(1, columns, False)
+    return matrix(rows, inner, layouts[0]), matrix(inner, columns, layouts[1]), matrix(1, columns, "r")
 
 
 def check_products(cases, threads):
@@ -109,9 +115,9 @@ def check_products(cases, threads):
 
 
 def test_each_way_of_multiplying_is_exact():
-    loops = [(0, 9, 3, 20, (0, 1)), (2, 9, 20, 3, (0, 0)), (0, 1, 70, 33, (0, 1)), (2, 2, 37, 20, (1, 0))]
-    generated = [(0, 37, 11, 50, (0, 1)), (2, 64, 64, 64, (0, 0)), (0, 8, 130, 96, (0, 1)), (3, 70, 37, 6, (1, 0))]
-    check_products([*loops, *generated, (0, 410, 410, 410, (0, 1)), (0, 500, 400, 400, (1, 0))], threads=2)
+    loops = [(0, 9, 3, 20, "rc"), (2, 9, 20, 3, "sr"), (0, 1, 70, 33, "gc"), (2, 2, 37, 20, "cr")]
+    generated = [(0, 37, 11, 50, "gc"), (2, 64, 64, 64, "sg"), (0, 16, 300, 256, "rc"), (3, 70, 37, 6, "cr")]
+    check_products([*loops, *generated, (0, 410, 410, 410, "gc"), (0, 500, 400, 400, "cr")], threads=2)
 
 
 def test_a_delayed_phase_runs_on_every_nth_step():
@@ -183,6 +189,25 @@ def test_state_that_is_replaced_rather_than_updated_does_not_go_stale(notices, m
     accelerator.epoch += 1
     assert centre(torch.tensor(5.0)).item() == 3
     assert "not in place" in notices[0]
+
+
+def test_what_can_wait_is_eager_at_the_start_and_compiles_meanwhile(monkeypatch):
+    events = []
+
+    def replay(program, _):
+        events.append("loaded")
+        return lambda inputs: load(program.source, 1)(*inputs, *program.fixed)
+
+    monkeypatch.setattr(cpu_library, "prepare", lambda *_: events.append("prepared"))
+    monkeypatch.setattr(cpu_library, "load", replay)
+    accelerator = Accelerator()
+    accelerator.starting = True
+    patient, urgent = accelerator(torch.neg), accelerator(torch.exp, can_wait=False)
+    assert ([patient(torch.tensor(x)).item() for x in (1, 2)], events) == ([-1, -2], ["prepared"])
+    assert (urgent(torch.tensor(0.0)).item(), events) == (1, ["prepared", "loaded"])
+    accelerator.starting = False
+    results = [patient(torch.tensor(x)) for x in (3, 4)]  # the second call must not overwrite the first result
+    assert (results, events) == ([-3, -4], ["prepared", "loaded", "loaded"])
 
 
 def test_untraceable_code_runs_eagerly_and_its_line_is_named_once(notices):

@@ -111,19 +111,24 @@ class PPO(Algorithm):
         lr = setup.hyperparameter("lr", config.lr, config.lr_schedule)
         optimizer = Adam(self.parameters(), lr=lr, max_grad_norm=config.max_grad_norm, eps=1e-5)
         self.step = setup.fuse(Phase("total", self.loss, [optimizer]))
-        self.values_of = setup.on_rows(lambda obs: self.critic(self.critic_encoder(obs)).squeeze(1))
+        self.values_of = setup.on_rows(lambda obs: self.critic(self.critic_encoder(obs)).squeeze(1), last_only=shared)
         self.noise_width = self.distribution.noise_width
         self.updates_per_step = config.epochs / config.batch_size
 
     def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
-        distribution = self.distribution(self.actor(self.encoder(obs)), obs.action_mask)
+        features = self.encoder(obs)
+        distribution = self.distribution(self.actor(features), obs.action_mask)
         if noise is None:
             return {"actions": distribution.mode()}
         actions = distribution.sample(noise)
-        return {"actions": actions, "logp": distribution.log_prob(actions)}
+        # A shared encoder makes the value nearly free here. A critic of its own is quicker on whole fragments.
+        value = {"values": self.critic(features).squeeze(1)} if self.critic_encoder is self.encoder else {}
+        return {"actions": actions, "logp": distribution.log_prob(actions), **value}
 
     def process(self, episodes: Episodes) -> None:
         values = self.values_of(episodes)
+        if self.critic_encoder is self.encoder:
+            values[episodes.step_rows] = episodes.columns["values"][episodes.step_rows]
         advantages = advantages_of(episodes, values, gamma=self.config.gamma, gae_lambda=self.config.gae_lambda)
         episodes.columns |= {"values": values, "advantages": advantages.astype(np.float32)}
         rows = episodes.step_rows

@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /algorithm: sac
+env: {id: Pendulum-v1}
+stop: {default_steps: 20_000}
