@@ -1,16 +1,25 @@
-"""Microseconds to read logged steps into episodes: `reading.py rltrain|d3rlpy FOLDER`. rltrain writes the files.
+"""Microseconds to read logged steps into episodes: `reading.py rltrain|d3rlpy`.
 
 The peer reads CSV and Parquet with pandas, and Minari's format with Minari.
 """
 
+import importlib
 import json
 import sys
+import tempfile
 import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import h5py
+import minari
 import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
+from gymnasium.spaces import Box
+from minari.data_collector import EpisodeBuffer
+from minari.dataset.minari_storage import MinariStorage
 
 SIZES = {"small": (100, 100), "large": (1000, 500)}  # episodes, and steps in each
 FORMATS = ("npz", "hdf5", "parquet", "csv", "minari")
@@ -18,13 +27,6 @@ WIDTHS = {"observations": 11, "actions": 3}
 
 
 def write(stem: Path, episodes: int, length: int) -> None:
-    import h5py
-    import pyarrow.csv
-    import pyarrow.parquet
-    from gymnasium.spaces import Box
-    from minari.data_collector import EpisodeBuffer
-    from minari.dataset.minari_storage import MinariStorage
-
     rng, steps = np.random.default_rng(0), episodes * length
     arrays = {name: rng.random((steps, width), np.float32) for name, width in WIDTHS.items()}
     scalars = {"rewards": rng.random(steps, np.float32), "timeouts": np.zeros(steps, np.int8)}
@@ -48,10 +50,8 @@ def write(stem: Path, episodes: int, length: int) -> None:
     storage.update_episodes([buffer] * episodes)
 
 
-def read_with_peer(path: Path) -> object:
+def by_peer(path: Path) -> object:
     import d3rlpy
-    import h5py
-    import minari
     import pandas as pd
 
     if path.suffix == ".minari":
@@ -66,15 +66,15 @@ def read_with_peer(path: Path) -> object:
     return d3rlpy.dataset.MDPDataset(**columns)
 
 
-def main(library: str, folder: str) -> None:
-    read: Callable[[Path], object] = read_with_peer
-    if library == "rltrain":
-        from rltrain import read_dataset as read
-
-        for size in (size for size in SIZES if not Path(folder, f"{size}.npz").exists()):
-            write(Path(folder, size), *SIZES[size])
-    calls = {f"{kind}_{size}": partial(read, Path(folder, f"{size}.{kind}")) for kind in FORMATS for size in SIZES}
-    print(json.dumps({name: min(timeit.repeat(call, number=1, repeat=2)) * 1e6 for name, call in calls.items()}))
+def main(library: str) -> None:
+    read: Callable[[Path], object] = (
+        importlib.import_module("rltrain").read_dataset if library == "rltrain" else by_peer
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for size, shape in SIZES.items():
+            write(Path(folder, size), *shape)
+        calls = {f"{kind}_{size}": partial(read, Path(folder, f"{size}.{kind}")) for kind in FORMATS for size in SIZES}
+        print(json.dumps({name: min(timeit.repeat(call, number=1, repeat=3)) * 1e6 for name, call in calls.items()}))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ REQUIREMENTS = {
     "sbx": [TORCH, GYMNASIUM, "sbx-rl==0.28.0"],
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9"],
     "rllib": [TORCH, "ray[rllib]==2.61.0", "pettingzoo==1.28.0", "mpe2"],
-    "d3rlpy": [TORCH, "d3rlpy==2.8.1"],
+    "d3rlpy": [TORCH, "d3rlpy==2.8.1", "pandas", "pyarrow", "minari[hdf5]", "pillow"],
     "cpprb": ["cpprb"],
 }
 
@@ -87,19 +87,19 @@ MAIN = {
 }
 
 
-def _wide(steps: int, *shape: object, peers: tuple[Peer, ...] = (SB3, SBX)) -> Workload:
-    return Workload(steps, peers, shape=Shape(*shape))
+def _wide(steps: int, *shape: object, peers: tuple[Peer, ...] = (SB3, SBX), workers: bool = False) -> Workload:
+    return Workload(steps, peers, ("runner=subprocess",) * workers, Shape(*shape))
 
 
 WIDE = {
     "lunar_ppo": _wide(24_576, "ppo", "LunarLander-v3", 16, 256, 128, 4, (64, 64)),
     "lunar_dqn_batch_37": _wide(3_000, "dqn", "LunarLander-v3", 1, 4, 37, 2, (128, 128)),
     "hopper_sac": _wide(600, "sac", "Hopper-v5", 1, 1, 256, 1, (256, 256)),
-    "humanoid_ppo": _wide(6_144, "ppo", "Humanoid-v5", 4, 256, 256, 5, (256, 256)),
+    "humanoid_ppo": _wide(6_144, "ppo", "Humanoid-v5", 4, 256, 256, 5, (256, 256), workers=True),
     "dict_ppo": _wide(24_576, "ppo", "wide_envs:DictPendulum-v0", 8, 256, 256, 4, (64, 64), peers=(SB3,)),
     "image_ppo": _wide(3_072, "ppo", "wide_envs:Catch-v0", 8, 64, 128, 4, (), peers=(SB3,)),
     "one_env": _wide(12_288, "ppo", "Acrobot-v1", 1, 2048, 64, 10, (64, 64)),
-    "envs_1024": _wide(98_304, "ppo", "MountainCar-v0", 1024, 16, 4096, 2, (64, 64)),
+    "envs_1024": _wide(98_304, "ppo", "MountainCar-v0", 1024, 16, 4096, 2, (64, 64), workers=True),
     "width_32_batch_333": _wide(29_970, "ppo", "MountainCarContinuous-v0", 9, 111, 333, 4, (32, 32)),
     "width_1024": _wide(3_072, "ppo", "Acrobot-v1", 8, 64, 256, 4, (1024, 1024)),
 }
@@ -108,4 +108,27 @@ OPERATIONS = {
     "replay": ("replay.py", "cpprb"),
     "slices": ("episode_slices.py", "rllib"),
     "serving": ("serving.py", "sb3"),
+    "reading": ("reading.py", "d3rlpy"),
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    """A preset that the RL Baselines3 Zoo has `published` a return for. `goal` is the return that both race to."""
+
+    steps: int
+    published: float
+    goal: int
+    seeds: int = 5
+
+
+TASKS = {
+    "ppo_cartpole": Task(100_000, 500, 475),
+    "ppo_acrobot": Task(1_000_000, -73.5, -100),
+    "ppo_pendulum": Task(100_000, -172, -250),
+    "ppo_halfcheetah": Task(1_000_000, 5819, 2000),
+    "dqn_cartpole": Task(50_000, 500, 200),
+    "dqn_acrobot": Task(100_000, -76.6, -120),
+    "sac_pendulum": Task(20_000, -157, -250),
+    "sac_halfcheetah": Task(1_000_000, 9535, 1000, seeds=1),
 }

@@ -82,7 +82,7 @@ def load_policy(
     compile: bool = False,
     plugins: Sequence[str] | None = None,
 ) -> Policy:
-    """The policy of a run, or of a file in it such as `best.pt`. It acts greedily unless `explore` is set.
+    """The policy of a run, or of a file in it such as `best.zip`. It acts greedily unless `explore` is set.
 
     `plugins` replaces the run's local plugin files, where those have moved.
     """

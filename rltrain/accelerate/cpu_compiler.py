@@ -23,7 +23,6 @@ OPTIONS = {
     "cpp.min_chunk_size": 8192,  # waking a thread costs more than a smaller loop does
     "aot_inductor.allow_stack_allocation": True,
     "aot_inductor.compile_wrapper_opt_level": "Og",  # it only calls the kernels, and compiles a second sooner
-    "aot_inductor.enable_line_tables": False,
     "epilogue_fusion": False,  # it gains nothing at these sizes, and equal products then share one kernel
     "pattern_matcher": False,  # it would undo the choices of `cpu_products`
 }

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="rltrain eval", description=__doc__)
-    parser.add_argument("run", type=Path, metavar="RUN", help="the run's folder, or its best.pt or a checkpoint")
+    parser.add_argument("run", type=Path, metavar="RUN", help="the run's folder, or its best.zip or a checkpoint")
     parser.add_argument("overrides", nargs="*", help="such as seed=1, eval.explore=true or env.kwargs.g=12")
     parser.add_argument("--episodes", type=int, default=100, help="how many to play (default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print the metrics as one JSON object")

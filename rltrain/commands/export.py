@@ -9,7 +9,7 @@ from rltrain.errors import UserError, unknown
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="rltrain export", description=__doc__)
-    parser.add_argument("run", type=Path, metavar="RUN", help="the run's folder, or its best.pt or a checkpoint")
+    parser.add_argument("run", type=Path, metavar="RUN", help="the run's folder, or its best.zip or a checkpoint")
     parser.add_argument("--policy", help="of several policies, only this one")
     parser.add_argument("--output", type=Path, help="the file (default: RUN/policy.onnx, or policy-NAME.onnx for each)")
     options = parser.parse_args(arguments)

@@ -40,11 +40,11 @@ class Checkpoints:
 
     def paths(self) -> list[Path]:
         """Oldest first."""
-        return sorted(self._folder.glob("iteration-*.pt"))
+        return sorted(self._folder.glob("iteration-*.zip"))
 
     def save(self, state: dict[str, Any], *, iteration: int) -> None:
         (self._folder / "segments").mkdir(parents=True, exist_ok=True)
-        path = self._folder / f"iteration-{iteration:010d}.pt"
+        path = self._folder / f"iteration-{iteration:010d}.zip"
         logs: dict[str, dict[str, Any]] = {}
         states.save(path, self._store_rows(state, "", logs), version=FORMAT_VERSION)
         self._logs, self._segments_of[path] = logs, _names(logs)
@@ -84,7 +84,7 @@ class Checkpoints:
         size = max(1, _SEGMENT_BYTES // value.data[0].nbytes)
         for start in range(int(np.searchsorted(stamps, earlier["clock"])), len(slots), size):
             part = slots[start : start + size]
-            name = f"{uuid.uuid4().hex}.pt"
+            name = f"{uuid.uuid4().hex}.zip"
             rows = {"slots": part, "data": value.data[part]}
             states.save(self._folder / "segments" / name, rows, version=FORMAT_VERSION)
             segments.append({"name": name, "first": int(stamps[start]), "last": int(value.stamps[part[-1]])})

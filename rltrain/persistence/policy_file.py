@@ -15,8 +15,8 @@ from rltrain.persistence import states
 from rltrain.policy_module import PolicyModule
 from rltrain.spaces import Spaces, space_from_state, space_to_state
 
-POLICY_FILE = "policy.pt"
-BEST_FILE = "best.pt"
+POLICY_FILE = "policy.zip"
+BEST_FILE = "best.zip"
 FORMAT_VERSION = 1
 """Of policy files, and of checkpoints, which begin with the same entries."""
 
@@ -50,7 +50,7 @@ def _typed_config(values: dict[str, Any]) -> Config:
 
 
 class PolicyFile:
-    """Opens a run directory's policy, or a file in it such as `best.pt` or a checkpoint."""
+    """Opens a run directory's policy, or a file in it such as `best.zip` or a checkpoint."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path) if Path(path).is_file() else Path(path, POLICY_FILE)

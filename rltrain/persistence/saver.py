@@ -19,7 +19,7 @@ from rltrain.seeding import global_state, set_global_state
 class Saver(Callback):
     def __init__(self, roster: Roster, checkpoints: Checkpoints) -> None:
         super().__init__()
-        self._roster, self._checkpoints = roster, checkpoints
+        self.roster, self._checkpoints = roster, checkpoints
         self._best = -math.inf
         self._saved_at = -math.inf  # the first checkpoint comes before the first step
 
@@ -48,8 +48,8 @@ class Saver(Callback):
             self._saved_at = time.monotonic()
 
     def _write(self, run: Run) -> None:
-        for name, module in self._roster.modules.items():
-            if not all(weight.isfinite().all() for weight in module.parameters()):
+        for name, module in self.roster.modules.items():
+            if not all(math.isfinite(weight.detach().sum()) for weight in module.parameters()):
                 raise UserError(f"The weights of policy '{name}' became NaN or infinite. Lower the learning rate.")
         policy = self._policy()
         if run.iterations:
@@ -63,11 +63,11 @@ class Saver(Callback):
             self._checkpoints.save(policy | state, iteration=run.iterations)
 
     def _policy(self) -> dict[str, Any]:
-        return policy_state(self._roster.modules, self._roster.policy_of, self._roster.trained)
+        return policy_state(self.roster.modules, self.roster.policy_of, self.roster.trained)
 
     def restore(self, run: Run, state: dict[str, Any]) -> None:
         """All but the loggers, which are built later, so that they open on the run's true position."""
-        for name, module in self._roster.modules.items():
+        for name, module in self.roster.modules.items():
             module.load_state_dict(state["policies"][name]["weights"])
         run.load_state_dict(state["run"])
         set_global_state(state["generators"])

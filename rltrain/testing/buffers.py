@@ -40,7 +40,7 @@ def check_buffer(name: str, overrides: Sequence[str] = ()) -> None:
             expect(same(batches, _use(twin, episodes)), "Two buffers with one spec.seed drew different batches.")
             served.append((batches, copy.deepcopy(batches)))
         expect(all(same(*pair) for pair in served), "A batch was overwritten after it had been served.")
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "state.pt")
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "state.zip")
         states.save(path, {"buffer": buffer.state_dict()}, version=1)
         restored.load_state_dict(states.load(path, version=1)["buffer"])
         for episodes in fragments[-2:]:

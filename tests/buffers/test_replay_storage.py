@@ -133,8 +133,8 @@ def test_a_restored_buffer_goes_on_as_the_original_does(kind, settings, steps, t
 
     if steps:
         play(original, 0, steps)
-    states.save(tmp_path / "state.pt", original.state_dict(), version=1)
-    restored.load_state_dict(states.load(tmp_path / "state.pt", version=1))
+    states.save(tmp_path / "state.zip", original.state_dict(), version=1)
+    restored.load_state_dict(states.load(tmp_path / "state.zip", version=1))
     assert len(restored) == min(steps, 500)
     for t in range(steps, steps + 400, 20):
         assert_same(play(restored, t, t + 20), play(original, t, t + 20))

@@ -71,7 +71,7 @@ def test_a_run_leaves_its_files_and_shows_progress(folder):
     assert result["env_steps"] >= 2000
     assert min(result["updates"], result["eval_return_mean"], result["train_seconds"]) > 0
     assert OmegaConf.load(run_dir / "config.yaml").threads == 1
-    assert {"metrics.jsonl", "policy.pt", "best.pt", "checkpoints", "run.json"} <= set(os.listdir(run_dir))
+    assert {"metrics.jsonl", "policy.zip", "best.zip", "checkpoints", "run.json"} <= set(os.listdir(run_dir))
 
 
 @pytest.mark.parametrize(

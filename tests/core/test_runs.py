@@ -98,10 +98,10 @@ def test_a_callbacks_misspelling_is_named(train, call, message):
 
 def test_a_run_never_overwrites_another(train, tmp_path):
     overrides = [*SHORT, "stop.env_steps=1", f"hydra.run.dir={tmp_path}/same"]
-    policy = (train(*overrides).run_dir / "policy.pt").read_bytes()
+    policy = (train(*overrides).run_dir / "policy.zip").read_bytes()
     with pytest.raises(UserError, match="already holds a run"):
         train(*overrides, "seed=1")
-    assert (tmp_path / "same/policy.pt").read_bytes() == policy
+    assert (tmp_path / "same/policy.zip").read_bytes() == policy
 
 
 def test_evaluation_of_an_endless_env_is_cut_and_says_so(train, notices):

@@ -98,7 +98,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(train, rows, tmp_path, not
 
 def flip_a_byte(path):
     data = bytearray(path.read_bytes())
-    data[data.index(b"data.pkl") + 200] ^= 1
+    data[len(data) // 2] ^= 1
     path.write_bytes(data)
 
 
@@ -108,12 +108,12 @@ def flip_a_byte(path):
 def test_a_damaged_checkpoint_is_passed_over_and_named(train, rows, notices, damage):
     overrides = [*DQN, "algorithm.lr_schedule=constant"]
     run_dir = train(*overrides, "stop.env_steps=100").run_dir
-    newest = max(run_dir.glob("checkpoints/*.pt"))
+    newest = max(run_dir.glob("checkpoints/*.zip"))
     damage(newest)
     rltrain.resume(run_dir, ["stop.env_steps=160"])
     assert any(newest.name in notice and "damaged" in notice for notice in notices)
     assert rows(run_dir) == rows(train(*overrides, "stop.env_steps=160").run_dir)
-    for path in run_dir.glob("checkpoints/segments/*.pt"):
+    for path in run_dir.glob("checkpoints/segments/*.zip"):
         damage(path)
     with pytest.raises(UserError, match="No other checkpoint is whole"):
         rltrain.resume(run_dir, ["stop.env_steps=200"])
@@ -122,15 +122,15 @@ def test_a_damaged_checkpoint_is_passed_over_and_named(train, rows, notices, dam
 def test_a_run_whose_checkpoints_are_gone_is_not_started_over(train):
     run_dir = train(*DQN, "stop.env_steps=40").run_dir
     shutil.rmtree(run_dir / "checkpoints")
-    policy = (run_dir / "policy.pt").read_bytes()
+    policy = (run_dir / "policy.zip").read_bytes()
     with pytest.raises(UserError, match=r"no checkpoint.*init_from"):
         rltrain.resume(run_dir, ["stop.env_steps=80"])
-    assert (run_dir / "policy.pt").read_bytes() == policy
+    assert (run_dir / "policy.zip").read_bytes() == policy
 
 
 def test_a_newer_format_is_refused(train):
     run_dir = train(*DQN, "stop.env_steps=20").run_dir
-    for path in (max(run_dir.glob("checkpoints/*.pt")), run_dir / "policy.pt"):
+    for path in (max(run_dir.glob("checkpoints/*.zip")), run_dir / "policy.zip"):
         states.save(path, {}, version=99)
     for call in (lambda: rltrain.resume(run_dir, ["stop.env_steps=40"]), lambda: rltrain.load_policy(run_dir)):
         with pytest.raises(UserError, match=r"format version 99.*Upgrade rltrain"):
@@ -143,7 +143,7 @@ def test_loading_runs_no_pickled_code(tmp_path):
             return os.mkdir, (str(tmp_path / "sprung"),)
 
     for write in (torch.save, lambda state, path: path.write_bytes(pickle.dumps(state))):
-        write({"format_version": 1, "policies": Trap()}, tmp_path / "policy.pt")
+        write({"format_version": 1, "policies": Trap()}, tmp_path / "policy.zip")
         with pytest.raises(UserError, match="rltrain did not write it"):
             rltrain.load_policy(tmp_path)
     assert not (tmp_path / "sprung").exists()
@@ -159,11 +159,11 @@ def test_checkpoints_share_their_rows_and_few_are_kept(train):
 
     run_dir = train(*DQN, "stop.env_steps=400", env=Counter, callbacks=[Count()]).run_dir
     assert list(Count.written.values()) == [30] * 19  # 20 steps, and the first observation of each of 10 episodes
-    assert len(list(run_dir.glob("checkpoints/*.pt"))) == 3
+    assert len(list(run_dir.glob("checkpoints/*.zip"))) == 3
     assert len(list(run_dir.glob("checkpoints/segments/*"))) <= 100 / 20 + 3
 
     shutil.rmtree(run_dir / "checkpoints/segments")  # a policy needs no buffer
-    for path in (run_dir, max(run_dir.glob("checkpoints/*.pt"))):
+    for path in (run_dir, max(run_dir.glob("checkpoints/*.zip"))):
         assert rltrain.load_policy(path).act([0, 0]) in range(3)
 
 
@@ -172,7 +172,7 @@ def test_the_best_policy_is_kept(train, rows):
         "stop.env_steps=3000", "eval.episodes=2", "eval.every_steps=500", "runner.num_envs=8", "algorithm.lr=0.1"
     ).run_dir
     best = max((row for row in rows(run_dir) if "eval_return_mean" in row), key=lambda row: row["eval_return_mean"])
-    saved = states.load(run_dir / "best.pt", version=1)
+    saved = states.load(run_dir / "best.zip", version=1)
     assert (saved["env_steps"], saved["eval_return_mean"]) == (best["env_steps"], best["eval_return_mean"])
 
 

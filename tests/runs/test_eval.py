@@ -17,7 +17,7 @@ def evaluate(capsys, *arguments):
 
 def test_it_repeats_the_final_evaluation_from_the_folder_the_best_policy_and_a_checkpoint(tmp_path, capsys):
     train(tmp_path)
-    for path in (tmp_path, tmp_path / "best.pt", max((tmp_path / "checkpoints").glob("*.pt"))):
+    for path in (tmp_path, tmp_path / "best.zip", max((tmp_path / "checkpoints").glob("*.zip"))):
         assert evaluate(capsys, path, "--episodes", 2)["eval_return_mean"] == result(tmp_path)["eval_return_mean"]
 
 

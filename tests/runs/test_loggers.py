@@ -148,4 +148,4 @@ def test_rows_outlast_an_outage(recovers, notices):
 def test_a_missing_extra_is_named_before_training(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name, None)
     assert f'pip install ".[{name}]"' in command(*TINY_PPO, f"logger=[{name}]", "hydra.run.dir=run")
-    assert not Path("run/policy.pt").exists()
+    assert not Path("run/policy.zip").exists()

@@ -191,7 +191,7 @@ def test_ctrl_c_under_joblib_saves_the_running_jobs_and_starts_no_more():
     assert stopped.returncode == 130 and "Traceback" not in stopped.stderr
     assert ("0", "unfinished") in table(stopped.stdout) and not Path("sweep/2/config.yaml").exists()
     assert f"rltrain resume {SWEEP.resolve()}\n" in stopped.stderr
-    assert max(Path("sweep/0/checkpoints").glob("*.pt")).name == "iteration-0000000002.pt"
+    assert max(Path("sweep/0/checkpoints").glob("*.zip")).name == "iteration-0000000002.zip"
     assert rows("sweep/0")[0]["threads"] == 1
     assert command("resume", SWEEP, "stop.env_steps=160", "hydra.launcher.n_jobs=1") == 0
     assert all(result(f"sweep/{job}")["env_steps"] >= 160 for job in range(3))

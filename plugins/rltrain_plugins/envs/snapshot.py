@@ -5,6 +5,7 @@ import enum
 import inspect
 import os
 import random
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -16,7 +17,8 @@ LONGEST_REPLAY = 10_000
 """The most steps of an open episode that are logged, so that it can be played again."""
 
 _OPAQUE = ("opaque", None)
-_FIXED = (enum.Enum, os.PathLike, gym.envs.registration.EnvSpec, np.dtype, range, slice)
+_FIXED = (enum.Enum, os.PathLike, gym.envs.registration.EnvSpec, np.dtype, range, slice, type, ModuleType)
+_PLAIN = (type(None), bool, int, float, str)
 _SKIPPED = ("metadata", "_cached_spec", "_saved_kwargs")
 _SEQUENCES = {"list": list, "tuple": tuple, "set": set}
 
@@ -34,15 +36,20 @@ def restore(env: Any, snapshot: dict[str, Any], *, arrays: bool = True) -> None:
 
 
 def _attributes(owner: Any, skipped: set[int], seen: set[int]) -> dict[str, Any]:
-    fixed = lambda name, value: name in _SKIPPED or id(value) in skipped or _is_fixed(value)  # noqa: E731
-    return {name: _attribute(value, skipped, seen) for name, value in vars(owner).items() if not fixed(name, value)}
+    return {
+        name: _attribute(value, skipped, seen)
+        for name, value in vars(owner).items()
+        if name not in _SKIPPED and (type(value) in _PLAIN or not (id(value) in skipped or _is_fixed(value)))
+    }
 
 
 def _is_fixed(value: Any) -> bool:
-    return isinstance(value, _FIXED) or inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
+    return isinstance(value, _FIXED) or (callable(value) and inspect.isroutine(value))
 
 
 def _attribute(value: Any, skipped: set[int], seen: set[int]) -> tuple[str, Any]:
+    if type(value) in _PLAIN:
+        return "data", ("value", value)
     if isinstance(value, np.random.Generator):
         return "generator", value.bit_generator.state
     if isinstance(value, np.random.RandomState):
@@ -60,7 +67,7 @@ def _attribute(value: Any, skipped: set[int], seen: set[int]) -> tuple[str, Any]
 
 
 def _encode(value: Any, seen: set[int]) -> tuple[str, Any]:
-    if value is None or type(value) in (bool, int, float, str) or isinstance(value, np.generic):
+    if type(value) in _PLAIN or isinstance(value, np.generic):
         return "value", value
     if type(value) is np.ndarray and value.dtype != object:
         return "value", value.copy()
