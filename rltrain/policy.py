@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from rltrain.accelerate import Accelerator
-from rltrain.errors import UserError, unknown
+from rltrain.errors import NonFiniteError, UserError, unknown
 from rltrain.lineup import Agent
 from rltrain.persistence.policy_file import PolicyFile
 from rltrain.policy_module import PolicyModule
 from rltrain.sampling.actor import Actor
 from rltrain.sampling.episode_stats import read_info
 from rltrain.spaces import CENTRAL, with_entry, with_mask, write_observation
-from rltrain.trees import Tree, tree_map
+from rltrain.trees import Tree, all_finite, tree_map
 
 
 class Policy:
@@ -47,6 +47,8 @@ class Policy:
         if isinstance(inputs["obs"], dict) and CENTRAL in inputs["obs"]:
             obs = with_entry(obs, CENTRAL, tree_map(lambda unused: unused[0], inputs["obs"][CENTRAL]))
         write_observation(inputs["obs"], 0, obs, spaces.observation)
+        if not all_finite(inputs["obs"]):
+            raise NonFiniteError("The observation holds a NaN or an infinity, so any action would be arbitrary.")
         for name in inputs:
             if name == "first":
                 inputs[name][0] = first

@@ -3,7 +3,7 @@
 These run several times per env step, where torch's general pytree functions would cost more than the work itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,6 +48,20 @@ def branches(tree: Tree) -> Any:
 def blank_rows(column: Tree, *batch: int) -> Tree:
     """Zeros like a column, with these axes in place of its first."""
     return tree_map(lambda leaf: np.zeros((*batch, *leaf.shape[1:]), leaf.dtype), column)
+
+
+def all_finite(values: Tree) -> bool:
+    if type(values) is np.ndarray:
+        return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
+    return all(map(all_finite, leaves(values)))
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
 
 
 def assign(target: Tree, index: Any, source: Tree) -> None:

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from rltrain.errors import UserError
 from rltrain.persistence.files import CONFIG_FILE, RESULT_FILE
 from rltrain.persistence.provenance import RUN_FILE
 from rltrain.registry import SINGLE_KINDS
+from rltrain.trees import flattened
 
 _POINTS = 200  # of a curve: about all that a chart can show
 
@@ -33,13 +34,6 @@ class LoggedRun:
     """By metric, [2, points]: the axis and the values."""
     last: dict[str, float]
     finished: bool
-
-
-def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
 
 
 def read_runs(paths: Sequence[Path]) -> list[LoggedRun]:

@@ -9,22 +9,19 @@ from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError, unknown
 from rltrain.metrics import LABELS
 from rltrain.sampling.tape import Plan
+from rltrain.trees import flattened
 
 _REDUCTIONS = ("last", "sum", "mean")
 
 
-def info_metrics(named: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+def info_metrics(named: Mapping[str, Any]) -> dict[str, str]:
     """`metrics.info` as dotted keys with their reductions."""
-    flat: dict[str, str] = {}
-    for key, value in named.items():
-        if isinstance(value, Mapping):
-            flat |= info_metrics(value, f"{prefix}{key}.")
-        elif value not in _REDUCTIONS:
-            raise unknown(f"metrics.info.{prefix}{key}", str(value), _REDUCTIONS)
-        elif f"{prefix}{key}" in ("return", "length", *LABELS):
+    flat = flattened(named)
+    for key, value in flat.items():
+        if value not in _REDUCTIONS:
+            raise unknown(f"metrics.info.{key}", str(value), _REDUCTIONS)
+        if key in ("return", "length", *LABELS):
             raise UserError(f"metrics.info.{key} would hide the built-in episode metric. Rename that info key.")
-        else:
-            flat[f"{prefix}{key}"] = value
     return flat
 
 

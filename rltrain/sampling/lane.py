@@ -19,7 +19,7 @@ from rltrain.sampling.episode_stats import EpisodeStats, info_metrics, read_info
 from rltrain.sampling.tape import Tape
 from rltrain.seeding import derive_seed
 from rltrain.spaces import split_mask
-from rltrain.trees import Tree, assign, leaves, tree_map
+from rltrain.trees import Tree, all_finite, assign, leaves, tree_map
 
 if TYPE_CHECKING:
     from rltrain.sampling.sampler import SamplerSettings
@@ -91,7 +91,7 @@ class Lane:
         for name, values in outputs.items():
             if name != "env_actions":
                 assign(columns[name], rows, values)
-        if self._continuous and not _finite(outputs["actions"]):
+        if self._continuous and not all_finite(outputs["actions"]):
             self._check_env(tree_map(lambda column: column[: self._tape.size], columns))
             raise NonFiniteError(f"Policy '{self.policy}' chose a NaN or infinite action. Lower the learning rate.")
         return tree_map(np.ndarray.copy, outputs["env_actions"])  # an env may keep its action
@@ -129,14 +129,8 @@ class Lane:
 
     def _check_env(self, columns: Mapping[str, Tree]) -> None:
         for name, noun in (("obs", "observation"), ("rewards", "reward")):
-            if not _finite(columns[name]):
+            if not all_finite(columns[name]):
                 raise NonFiniteError(f"The env {self._env_name} returned a NaN or infinite {noun}. Fix the env.")
-
-
-def _finite(values: Tree) -> bool:
-    if type(values) is np.ndarray:
-        return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
-    return all(map(_finite, leaves(values)))
 
 
 def _copy_rows(target: Tree, column: Tree, rows: slice) -> None:

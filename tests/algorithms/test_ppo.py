@@ -173,6 +173,14 @@ def test_values_taken_while_acting_are_those_of_a_whole_pass(model):
         np.testing.assert_allclose(episodes.columns["values"], whole_pass(episodes), atol=1e-5)
 
 
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_policy_refuses_an_observation_that_is_not_finite(train, value):
+    policy = rltrain.load_policy(train("stop.env_steps=1", "runner.fragment_length=2").run_dir)
+    with pytest.raises(NonFiniteError, match="observation"):
+        policy.act([0, value, 0, 0])
+    assert policy.act([0, 0, 0, 0]) in (0, 1)
+
+
 def test_a_shared_encoder_is_one_encoder():
     module, _ = module_for(Steady, "algorithm.share_encoder=true")
     assert len(module.setup.encoders) == 1

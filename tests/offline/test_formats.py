@@ -17,6 +17,7 @@ from rltrain import UserError, read_dataset
 from rltrain.config.dataset import DatasetConfig
 from rltrain.datasets import Dataset
 from rltrain.spaces import Spaces
+from rltrain_plugins.datasets import plain_csv
 
 TOLD = stories(np.random.default_rng(1), 5)
 ROW_9 = {".npz": "row 9 ", ".h5": "row 9 ", ".parquet": "row 9 ", ".csv": "row 11:", ".json": "line 2, row 2 "}
@@ -50,6 +51,35 @@ SHEETS = {
 def test_a_csv_as_spreadsheets_save_it(tmp_path, name):
     (tmp_path / "log.csv").write_bytes(SHEETS[name](cells(flat(TOLD, without=()))).encode())
     assert stories_of(read_dataset(tmp_path / "log.csv")) == TOLD
+
+
+@pytest.mark.parametrize(
+    ("odd", "error"),
+    [
+        ("{row}", None),
+        ("\n,,,,,\n{row}", None),
+        ("{row},,", None),
+        ('{start},"' + "a long note\n" * 2000 + '"', None),
+        ("oops,1,2,false,e0,", "row 1503: 'obs' holds 'oops'"),
+        ("0.5,1,2,maybe,e0,", "row 1503: 'done' holds 'maybe'"),
+        ("nan,1,2,false,e0,", "row 1503: 'obs' holds nan"),
+    ],
+    ids=["plain", "blank rows", "more separators", "lines in a cell", "text", "unknown word", "NaN"],
+)
+def test_an_odd_row_deep_in_a_csv(tmp_path, monkeypatch, odd, error):
+    """The blocks before it are read by Arrow, and no row may be lost or repeated at the change."""
+    monkeypatch.setattr(plain_csv, "BLOCK_BYTES", 4096)
+    starts = [f"{t + 0.5},{t % 3},{t},{t % 100 == 99},e{t // 100}" for t in range(2000)]
+    rows = [f"{start},note" for start in starts]
+    rows[1500] = odd.format(row=rows[1500], start=starts[1500])
+    (tmp_path / "log.csv").write_text("\n".join(["A title", "obs,action,reward,done,episode,note", *rows]))
+    if error:
+        with pytest.raises(UserError, match=error):
+            read_dataset(tmp_path / "log.csv")
+        return
+    episodes = read_dataset(tmp_path / "log.csv")
+    assert episodes.lengths.tolist() == [100] * 20
+    assert episodes.columns["obs"][episodes.step_rows].tolist() == [t + 0.5 for t in range(2000)]
 
 
 def test_a_mark_that_may_group_thousands_needs_a_setting(tmp_path):

@@ -1,6 +1,7 @@
 """The rows of a CSV file as Arrow reads them: fast, and with no leniency."""
 
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,16 @@ def plain_batches(
         skip_rows=skipped,
         column_names=list(map(str, range(width))),
         encoding=encoding.replace("utf-8-sig", "utf8"),  # Arrow has Python decode all but its own name for UTF-8
-        block_size=BLOCK_BYTES,
+        block_size=BLOCK_BYTES // 4,
     )
     parsing = csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False)
     types = {str(position): _TYPES[kind] for position, kind in kinds.items()}
     converting = csv.ConvertOptions(
         column_types=types, include_columns=list(types), null_values=[], decimal_point=decimal
     )
-    with csv.open_csv(path, reading, parsing, converting) as batches:
-        yield from (batch.columns for batch in batches if len(batch))
+    with csv.open_csv(path, reading, parsing, converting) as batches, ThreadPoolExecutor(1) as parser:
+        upcoming = parser.submit(next, batches, None)
+        while (batch := upcoming.result()) is not None:
+            upcoming = parser.submit(next, batches, None)  # parsed while this one is checked
+            if len(batch):
+                yield batch.columns

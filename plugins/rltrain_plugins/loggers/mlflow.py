@@ -14,7 +14,7 @@ from hydra.utils import to_absolute_path
 
 from rltrain import Run, setting
 from rltrain.errors import require
-from rltrain.report.runs import flattened
+from rltrain.trees import flattened
 from rltrain_plugins.loggers.remote import RemoteConfig, RemoteLogger, Row
 
 _ID_TAG = "rltrain_id"
