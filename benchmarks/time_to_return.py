@@ -12,13 +12,13 @@ from run import HERE, measure, peer_python
 from workloads import TASKS
 
 
-def with_rltrain(preset: str, seed: int, cache: str) -> tuple[float, int]:
+def with_rltrain(preset: str, seed: int, *overrides: str, **environment: str) -> tuple[float, int]:
     """The seconds, infinite where the budget ended first, and the env steps."""
     task = TASKS[preset]
     with tempfile.TemporaryDirectory() as folder:
         stops = [f"stop.env_steps={task.steps}", f"stop.episode_return={task.goal}", "eval.episodes=0"]
-        command = [sys.executable, "-m", "rltrain", f"experiment={preset}", f"seed={seed}", *stops]
-        seconds = measure([*command, f"hydra.run.dir={folder}"], RLTRAIN_CACHE=cache).seconds
+        command = [sys.executable, "-m", "rltrain", f"experiment={preset}", f"seed={seed}", *stops, *overrides]
+        seconds = measure([*command, f"hydra.run.dir={folder}"], **environment).seconds
         result = json.loads(Path(folder, "result.json").read_text())
     return seconds if result["stop_reason"] == "episode_return" else math.inf, result["env_steps"]
 
@@ -30,22 +30,26 @@ def with_sb3(preset: str, seed: int) -> tuple[float, int]:
     return run.seconds if result["reached"] else math.inf, result["env_steps"]
 
 
+def race(preset: str, seed: int) -> tuple[float, ...]:
+    with tempfile.TemporaryDirectory() as cache:
+        first, steps = with_rltrain(preset, seed, RLTRAIN_CACHE=cache, TORCHINDUCTOR_CACHE_DIR=cache)
+    return first, with_rltrain(preset, seed, "compile=true")[0], steps, *with_sb3(preset, seed)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("presets", nargs="*", default=list(TASKS), help=f"of {', '.join(TASKS)}; by default all")
+    parser.add_argument("presets", nargs="*", default=[name for name, task in TASKS.items() if task.goal])
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
-    print(
-        "| Preset | Return | rltrain s (first run) | SB3 s | Ratio | rltrain steps | SB3 steps |\n" + "|---" * 7 + "|"
-    )
+    print("| Preset | Return | First run | Compiled | SB3 | Steps | SB3's steps |\n|---|---|---|---|---|---|---|")
     for preset in options.presets:
-        with tempfile.TemporaryDirectory() as cache:
-            first, _ = with_rltrain(preset, 0, cache)
-            runs = [(*with_rltrain(preset, seed, cache), *with_sb3(preset, seed)) for seed in range(options.seeds)]
-        print(preset, runs, file=sys.stderr)
-        ours, our_steps, theirs, their_steps = map(statistics.median, zip(*runs, strict=True))
-        times = f"{ours:.1f} ({first:.1f}) | {theirs:.1f} | **{theirs / ours:.1f}x**"
-        print(f"| `{preset}` | {TASKS[preset].goal:,} | {times} | {our_steps:,.0f} | {their_steps:,.0f} |", flush=True)
+        with_rltrain(preset, 0, "compile=true", "stop.updates=500")  # fills the cache
+        races = [race(preset, seed) for seed in range(options.seeds)]
+        print(preset, races, file=sys.stderr)
+        first, compiled, steps, theirs, their_steps = map(statistics.median, zip(*races, strict=True))
+        times = [f"{seconds:.1f} s (**{theirs / seconds:.1f}x**)" for seconds in (first, compiled)]
+        cells = [f"`{preset}`", f"{TASKS[preset].goal:,}", *times, f"{theirs:.1f} s", f"{steps:,}", f"{their_steps:,}"]
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

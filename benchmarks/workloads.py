@@ -118,7 +118,7 @@ class Task:
 
     steps: int
     published: float
-    goal: int
+    goal: int | None
     seeds: int = 5
 
 
@@ -130,5 +130,5 @@ TASKS = {
     "dqn_cartpole": Task(50_000, 500, 200),
     "dqn_acrobot": Task(100_000, -76.6, -120),
     "sac_pendulum": Task(20_000, -157, -250),
-    "sac_halfcheetah": Task(1_000_000, 9535, 1000, seeds=1),
+    "sac_halfcheetah": Task(1_000_000, 9535, None, seeds=1),
 }

@@ -20,6 +20,11 @@ _ENDLESS_HORIZON = 10_000
 Table = dict[str, np.ndarray]
 
 
+def episode_shares(episodes: int, num_envs: int) -> np.ndarray:
+    """Each env plays a fixed share of the episodes: taking the first to finish would favour short ones."""
+    return (episodes + np.arange(num_envs)[::-1]) // num_envs
+
+
 class Evaluator:
     """Every evaluation of a run meets the same env seeds, so their returns differ by the policy alone.
 
@@ -60,12 +65,8 @@ class Evaluator:
         return self._sampler.envs
 
     def episodes(self) -> Table:
-        """A row for each agent's episode, with the name of its `policy`.
-
-        Each env plays a fixed share of the episodes: taking the first to finish would favour short ones.
-        """
-        num_envs = self._settings.num_envs
-        shares = (self._config.episodes + np.arange(num_envs)[::-1]) // num_envs
+        """A row for each agent's episode, with the name of its `policy`."""
+        shares = episode_shares(self._config.episodes, self._settings.num_envs)
         # A game is known to be over for all of its agents only once a later one has shown.
         needed = shares + self._lineup.multi_agent
         seen: list[set[int]] = [set() for _ in shares]

@@ -31,7 +31,6 @@ SETTINGS = {
     | {"learning_starts": 0, "target_update_interval": 250, "train_freq": 4, "gradient_steps": -1}
     | {"exploration_fraction": 0.12, "exploration_final_eps": 0.1, "policy_kwargs": WIDE},
     "sac_pendulum": {"env": "Pendulum-v1", "learning_rate": 1e-3},
-    "sac_halfcheetah": {"env": "HalfCheetah-v5", "learning_starts": 10_000},
 }
 
 

@@ -54,8 +54,9 @@ class Adam(nn.Module):
             gradient = gradient * (self.max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1.0)
         beta1, beta2 = self.betas
         self.steps.add_(1)
-        self.mean.lerp_(gradient, 1 - beta1)
-        self.mean_square.lerp_(gradient.square(), 1 - beta2)
+        # Without the floors, a dead unit's moments would sink to subnormal numbers, which many processors are slow at.
+        self.mean.lerp_(gradient + 1e-20, 1 - beta1)
+        self.mean_square.lerp_(gradient.square() + 1e-25, 1 - beta2)
         spread = self.mean_square.sqrt() * (1 - beta2**self.steps).rsqrt() + self.eps
         self.flat.sub_(self.lr / (1 - beta1**self.steps) * self.mean / spread)
 

@@ -16,6 +16,7 @@ from rltrain.config.overriding import with_overrides
 from rltrain.datasets.summary import Summary
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError, require
+from rltrain.evaluation import episode_shares
 from rltrain.policy_module import PolicyModule
 from rltrain.protocols import EnvSource
 from rltrain.sampling.sampler import Sampler, SamplerSettings
@@ -73,19 +74,21 @@ def _play(
     chunks: dict[Any, list[Any]] = defaultdict(list)
     try:
         sampler.reset(seed)
-        left = count
-        while left:
+        left = episode_shares(count, settings.num_envs)
+        while left.any():
             (fresh,) = sampler.sample(ticks=100).episodes.values()
             actions = module.accelerator.on_arrays(module.pipeline.to_env, fresh.columns["actions"])
             columns = {"obs": fresh.columns["obs"], "actions": actions, "rewards": fresh.columns["rewards"]}
-            # Ids go round the envs, so the lowest give each env its share. The first to finish would be the short ones.
-            for chunk in dataclasses.replace(fresh, columns=columns).select(fresh.ids < count):
+            envs = fresh.ids % settings.num_envs  # a tape's ids step by its number of slots
+            for env, chunk in zip(envs, dataclasses.replace(fresh, columns=columns), strict=True):
+                if not left[env]:
+                    continue
                 chunks[chunk.id_].append(chunk)
                 if chunk.is_done:
                     whole, *rest = chunks.pop(chunk.id_)
                     for later in rest:
                         whole.concat_episode(later)
-                    left -= 1
+                    left[env] -= 1
                     yield Episodes.from_episodes([whole])
                 elif chunk.t > _ENDLESS and not (horizon or source.time_limit):
                     raise UserError(f"An episode has passed {_ENDLESS:,} steps. Set its length with eval.horizon.")

@@ -231,6 +231,18 @@ def test_without_a_compiler_it_runs_eagerly_and_says_so_once(monkeypatch, tmp_pa
     assert "no C++ compiler" in notice
 
 
+def test_a_weight_without_gradients_stays_put_and_its_moments_stay_normal():
+    weight = nn.Parameter(torch.ones(1))
+    adam = Adam([weight], lr=1e-3, betas=(0.7, 0.8))
+    adam.step([torch.ones(1)])
+    places = []
+    for _ in range(600):
+        adam.step([torch.zeros(1)])
+        places.append(weight.item())
+    assert places[200] == places[-1]
+    assert min(adam.mean, adam.mean_square) > torch.finfo().tiny
+
+
 def test_a_parameter_belongs_to_one_optimiser():
     layer = nn.Linear(2, 2)
     Adam(layer.parameters(), lr=1)

@@ -243,3 +243,10 @@ def test_a_recording_opens_in_minari_and_replays_in_the_env(tmp_path, swings, mo
     (episode,) = minari.MinariDataset(tmp_path / "run/datasets/greedy-v1/data")
     policy = rltrain.load_policy("run")
     np.testing.assert_allclose([policy.act(obs) for obs in episode.observations[:-1]], episode.actions, atol=1e-5)
+
+
+def test_recording_an_env_that_resets_at_the_step_after_an_end(train):
+    """Episodes of two steps and a reset end at tick 200, which is also the end of a fragment."""
+    run_dir = train("env.kwargs.max_episode_steps=2", "runner.fragment_length=2", "stop.env_steps=1").run_dir
+    record.main([str(run_dir), "--episodes", "301", "eval.num_envs=4"])
+    assert rltrain.read_dataset(run_dir / "datasets/greedy-v0").lengths.tolist() == [2] * 301
