@@ -17,7 +17,7 @@ aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 
 _MOST_GENERATED = 48  # each generated product takes half a second to compile, and a memory model has hundreds
-_LARGEST_GENERATED = 2**26  # multiplications; above that, oneDNN's blocking wins
+_LARGEST_GENERATED = 2**26  # multiplications; above that oneDNN wins, unless each thread has a product of its own
 _LEAST_SHARED = 2**19  # multiplications; fewer take less time than waking a thread
 _COPY_COST = 25  # of moving one number to another layout, in multiplications
 _VECTOR = 16
@@ -33,22 +33,37 @@ class Products(TorchFunctionMode):
         self._generates = count <= _MOST_GENERATED and all(map(cpu.get, ("avx2", "l1d_cache_size", "l2_cache_size")))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is aten.sum.dim_IntList and args[1] == [0] and args[0].ndim == 2 and (rows := _block(len(args[0]))):
+            return func(args[0].unflatten(0, (-1, rows)).sum(1), *args[1:], **(kwargs or {}))  # a bias's gradient
         if func not in PRODUCTS or kwargs or args[0].dtype not in (torch.float32, torch.bfloat16):
             return func(*args, **(kwargs or {}))
         *bias, left, right = args
         if not (left.numel() and right.numel()) or (func is aten.addmm.default and bias[0].shape != right.shape[1:]):
             return func(*args)
-        product = _as_loops(left, right)
-        if product is None and self._suits_generating(left, right):
-            product = _generated(left, right)
-        if product is None and _suits_onednn(left, right):
-            return _by_onednn(left, right, *bias)
-        product = left @ right if product is None else product
-        return sum(bias, product).contiguous()  # the recorded views of the result assume its usual layout
+        generates = self._generates and left.dtype == torch.float32
+        return _product(left, right, *bias, generates=generates).contiguous()  # as the recorded views of it assume
 
-    def _suits_generating(self, left: Tensor, right: Tensor) -> bool:
-        size = left.shape[-2] * right.shape[-2] * right.shape[-1]
-        return self._generates and left.dtype == torch.float32 and size <= _LARGEST_GENERATED
+
+def _product(left: Tensor, right: Tensor, *bias: Tensor, generates: bool) -> Tensor:
+    (rows, inner), columns, batched = left.shape[-2:], right.shape[-1], left.ndim == 3
+    if generates and _by_rows(left.mT) and (block := _block(inner, max(256, rows * columns // 64))):  # a gradient
+        lefts, rights = (side.reshape(-1, block, side.shape[-1]) for side in (left.mT, right))
+        return sum(bias, _product(lefts.mT, rights, generates=True).view(*left.shape[:-2], -1, rows, columns).sum(-3))
+    if (product := _as_loops(left, right)) is not None:
+        return sum(bias, product)
+    if generates and (batched or rows * inner * columns <= _LARGEST_GENERATED):
+        return sum(bias, _generated(left, right))
+    if not _suits_onednn(rows, inner, columns, left.dtype) or (batched and left.dtype == torch.bfloat16):
+        return sum(bias, left @ right)
+    if batched:
+        return sum(bias, torch.stack(list(map(_by_onednn, left, right))) if len(left) <= 4 else left @ right)
+    return _by_onednn(left, right, *bias)
+
+
+def _block(rows: int, most: int = 256) -> int | None:
+    """A sum over many rows goes block by block, so that each thread reads the rows that it wrote."""
+    sizes = range(most, most // 4, -1) if rows >= 4 * most else ()
+    return next((size for size in sizes if rows % size == 0), None)
 
 
 def _by_rows(matrix: Tensor) -> bool:
@@ -121,13 +136,12 @@ def _lower_generated(left: Any, right: Any) -> Any:
         return lowering.lowerings[aten.bmm.default](left, right)
 
 
-def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+def _suits_onednn(rows: int, inner: int, columns: int, dtype: torch.dtype) -> bool:
     """A call costs 9 microseconds. It gains most on narrow results."""
-    if left.ndim > 2 or not torch.backends.mkldnn.is_available():
+    if not torch.backends.mkldnn.is_available():
         return False
-    if left.dtype == torch.bfloat16:
+    if dtype == torch.bfloat16:
         return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    (rows, inner), columns = left.shape, right.shape[1]
     return rows * inner * columns >= (2**18 if 2 < min(rows, columns) <= 16 else 2**21)
 
 

@@ -103,6 +103,7 @@ def check_products(cases, threads):
             (left @ right if i % 2 else bias.baddbmm(left, right) if left.ndim == 3 else bias[0].addmm(left, right))
             .view(-1)
             .relu()
+            + (right.sum(0, keepdim=True) ** 2).amax()
             for i, (left, right, bias) in enumerate(sides)
         )
 
@@ -117,7 +118,8 @@ def check_products(cases, threads):
 def test_each_way_of_multiplying_is_exact():
     loops = [(0, 9, 3, 20, "rc"), (2, 9, 20, 3, "sr"), (0, 1, 70, 33, "gc"), (2, 2, 37, 20, "cr")]
     generated = [(0, 37, 11, 50, "gc"), (2, 64, 64, 64, "sg"), (0, 16, 300, 256, "rc"), (3, 70, 37, 6, "cr")]
-    check_products([*loops, *generated, (0, 410, 410, 410, "gc"), (0, 500, 400, 400, "cr")], threads=2)
+    in_blocks = [(0, 20, 1100, 33, "cr"), (2, 2, 1024, 40, "cs")]
+    check_products([*loops, *generated, *in_blocks, (0, 410, 410, 410, "gc"), (0, 500, 400, 400, "cr")], threads=2)
 
 
 def test_a_delayed_phase_runs_on_every_nth_step():
