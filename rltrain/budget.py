@@ -12,6 +12,7 @@ from rltrain.errors import UserError
 from rltrain.policy_module import PolicyModule
 
 _COMPILE_SECONDS = 20.0  # a cold compile, about
+_FEWEST_STEPS = 10_000  # about what even an easy task takes to learn
 _THREAD_WORK = 4_000_000  # rows times weights of an update that keep one thread busy; above that a GPU pays too
 
 
@@ -82,4 +83,5 @@ def compile_after(config: Config, budget: Budget, modules: Iterable[PolicyModule
     updates = min(budget.updates, budget.env_steps * updates_per_step)
     if updates < break_even or budget.seconds < 2 * cost:
         return math.inf
-    return break_even if config.stop.episode_return is not None else 0
+    may_end_sooner = config.stop.episode_return is not None and _FEWEST_STEPS * updates_per_step < break_even
+    return break_even if may_end_sooner else 0

@@ -121,6 +121,16 @@ def test_auto_compiles_only_runs_long_enough_to_gain(overrides, expected):
     assert compile_after(config, Budget.of(config.stop, online=True), [module], 16) == expected
 
 
+def test_a_run_that_a_return_may_end_waits_to_compile_only_where_its_updates_are_cheap():
+    def wait(*overrides):
+        module, _ = module_for(None, *overrides)
+        config = config_of(*overrides, "stop.episode_return=0")
+        return compile_after(config, Budget.of(config.stop, online=True), [module], 1)
+
+    assert wait("algorithm=sac", "env.id=Pendulum-v1") == 0
+    assert 1000 < wait("algorithm=dqn") < math.inf
+
+
 class Moody(MLP):
     """An encoder with dropout and batch norm, which notes the mode of each call."""
 
