@@ -158,13 +158,12 @@ class Chunk:
                 f"and the new ones {sorted(given)}."
             )
 
-    def append(self, observed: Row, step: Row | None = None) -> None:
-        """Add an observation, and the step that led to it unless it is the first."""
-        row = observed | step if step else observed
+    def append(self, row: Row) -> None:
+        """Add an observation, with the step that led to it unless it is the first."""
         if not self.owned or row.keys() != self.columns.keys():
-            if step:
-                self.check_outputs(step)
-            self._prepare_for(step or ())
+            if "actions" in row:
+                self.check_outputs(row)
+            self._prepare_for(row if "actions" in row else ())
             implied = [name for name in self.columns if name not in row and follows_observations(name)]
             row = {name: row[name] for name in self.columns if name in row}
             row |= {name: self._implied(name, row["infos"]) for name in implied}

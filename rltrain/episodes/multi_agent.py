@@ -146,16 +146,18 @@ class MultiAgentEpisode(Episode):
         extra_model_outputs: ByAgent | None = None,
     ) -> None:
         """Go from env time t to t + 1. Actions and extra outputs belong to t, observations and infos to t + 1."""
-        self._check_can_step()
-        for agent in (*observations, *rewards):
-            if agent in self.timeline.exits:
+        timeline, seats = self.timeline, self.seats
+        if not self._is_reset or timeline.terminated or timeline.truncated:
+            self._check_can_step()
+        for agent in (*observations, *rewards) if timeline.exits else ():
+            if agent in timeline.exits:
                 raise ValueError(f"Agent {agent!r} has finished, so it can get no further observation or reward.")
         acted = self._action_rows(actions, extra_model_outputs or {})
         paid = {agent: as_reward(reward) for agent, reward in rewards.items()}
-        observed = self._observation_rows(observations, infos, self.env_t + 1)
+        observed = self._observation_rows(observations, infos, timeline.now + 1)
         ends = self._ends(observations, terminateds or {}, truncateds or {}) if terminateds or truncateds else {}
         game_end = ends.pop(ALL, None)
-        for agent in self.seats:
+        for agent in seats:
             if agent in ends and agent not in observed:
                 observed[agent] = self._repeated_row(agent, ends[agent])
             if agent in observed and agent not in acted:
@@ -165,22 +167,22 @@ class MultiAgentEpisode(Episode):
         self._own_payments()
         timeline = self.timeline
         for agent, row in acted.items():
-            self.seats[agent].hanging = row
+            seats[agent].hanging = row
         for agent, amount in paid.items():
-            payments = self.seats[agent].payments if agent in self.seats else timeline.entry_rewards
+            payments = seats[agent].payments if agent in seats else timeline.entry_rewards
             payments.add(timeline.now, amount)
         timeline.now += 1
         for agent, row in observed.items():
-            if agent in self.seats:
-                self.seats[agent].close(row, ends.get(agent, (False, False)))
+            if agent in seats:
+                seats[agent].close(row, ends.get(agent, (False, False)))
             elif agent not in ends:
                 self._join(agent, row)
         for agent, (terminated, _) in ends.items():
-            timeline.exits[agent] = (timeline.now, terminated and agent in self.seats)
+            timeline.exits[agent] = (timeline.now, terminated and agent in seats)
         if game_end:
             timeline.terminated, timeline.truncated = game_end
         elif ends:
-            timeline.end_if_deserted(self.seats)
+            timeline.end_if_deserted(seats)
 
     def get_observations(
         self, indices: Indices = None, agent_ids: Any = None, **options: Unpack[GameIndexOptions]
@@ -300,7 +302,7 @@ class MultiAgentEpisode(Episode):
         due = self.get_agents_to_act()
         if actions.keys() != due:
             raise ValueError(f"The agents to act are {sorted(due, key=repr)}, but actions came for {list(actions)}.")
-        if idle := [agent for agent in outputs if agent not in due and outputs[agent]]:
+        if not due.issuperset(outputs) and (idle := [a for a in outputs if a not in due and outputs[a]]):
             raise ValueError(f"Extra model outputs came for {idle}, which did not act.")
         rows = {}
         for agent, action in actions.items():

@@ -130,10 +130,11 @@ class SingleAgentEpisode(Episode):
         if self.observation_space is not None or self.action_space is not None:
             check_shape(observation, self.observation_space, "The observation")
             check_shape(action, self.action_space, "The action")
-        step = action_row(action, extra_model_outputs)
-        step["rewards"] = as_reward(reward)
+        row = observation_row(observation, infos)
+        row |= action_row(action, extra_model_outputs)
+        row["rewards"] = as_reward(reward)
         flags = bool(terminated), bool(truncated)
-        chunk.append(observation_row(observation, infos), step)
+        chunk.append(row)
         chunk.terminated, chunk.truncated = flags
 
     def get_observations(self, indices: Indices = None, **options: Unpack[IndexOptions]) -> Any:

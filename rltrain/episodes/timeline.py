@@ -24,14 +24,11 @@ class Payments:
     amounts: list[float] = field(default_factory=list)
 
     def between(self, start: int, stop: int) -> "Payments":
-        found = self._span(start, stop)
+        found = slice(bisect_left(self.times, start), bisect_left(self.times, stop))
         return Payments(self.times[found], self.amounts[found])
 
     def total(self, start: int, stop: int) -> float:
-        return sum(self.amounts[self._span(start, stop)], 0.0)
-
-    def _span(self, start: int, stop: int) -> slice:
-        return slice(bisect_left(self.times, start), bisect_left(self.times, stop))
+        return sum(self.amounts[bisect_left(self.times, start) : bisect_left(self.times, stop)], 0.0)
 
     def add(self, time: int, amount: float) -> None:
         if amount:
@@ -122,7 +119,7 @@ class Seat:
     def close(self, observed: Row, flags: Flags) -> None:
         """Turn the hanging step into a closed one that leads to `observed`."""
         assert self.hanging is not None
-        self.chunk.append(observed, self.hanging | {"rewards": self.hanging_reward(observed["env_t"])})
+        self.chunk.append({**observed, **self.hanging, "rewards": self.hanging_reward(observed["env_t"])})
         self.chunk.terminated, self.chunk.truncated = flags
         self.hanging = None
 

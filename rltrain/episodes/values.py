@@ -9,12 +9,12 @@ from gymnasium import spaces
 
 from rltrain.trees import Tree, branches, tree_map
 
-_IMMUTABLE = (int, float, str, bytes, np.number, np.bool_, type(None))
+_IMMUTABLE = {type(None), *np.ScalarType} - {np.void, memoryview}
 
 
 def snapshot(item: Any) -> Any:
     """A copy that an env cannot change by reusing its arrays."""
-    if isinstance(item, _IMMUTABLE):
+    if type(item) in _IMMUTABLE:
         return item
     if isinstance(item, np.ndarray) and not item.dtype.hasobject:
         return item.copy()
