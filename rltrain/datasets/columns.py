@@ -1,6 +1,7 @@
 """Which columns of a file play which role."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,6 +46,7 @@ def _as_list(value: Any) -> list[str]:
     return [] if value is None else [str(item) for item in value] if isinstance(value, list | tuple) else [str(value)]
 
 
+@functools.lru_cache(1 << 16)
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.casefold())
 

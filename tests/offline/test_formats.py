@@ -82,6 +82,19 @@ def test_an_odd_row_deep_in_a_csv(tmp_path, monkeypatch, odd, error):
     assert episodes.columns["obs"][episodes.step_rows].tolist() == [t + 0.5 for t in range(2000)]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_arrow_gets_whole_rows_wherever_a_piece_ends(tmp_path, monkeypatch, encoding, line_end):
+    rows = [(t + 0.5, f"é{t // 7}") for t in range(300)]
+    lines = ["obs,episode", *(f"{obs},{episode}" for obs, episode in rows), ""]
+    (path := tmp_path / "log.csv").write_bytes(line_end.join(lines).encode(encoding))
+    layout = {"width": 2, "skipped": 1, "delimiter": ",", "decimal": ".", "encoding": encoding}
+    for size in range(400, 415):
+        monkeypatch.setattr(plain_csv, "BLOCK_BYTES", size)
+        batches = plain_csv.plain_batches(path, {0: float, 1: str}, **layout)
+        assert [row for batch in batches for row in zip(*(c.to_pylist() for c in batch), strict=True)] == rows
+
+
 def test_a_mark_that_may_group_thousands_needs_a_setting(tmp_path):
     path = tmp_path / "log.csv"
     path.write_text("obs;action;reward;done\n1;0;1,250;1\n")

@@ -17,20 +17,23 @@ def plain_batches(
     path: Path, kinds: Mapping[int, type], *, width: int, skipped: int, delimiter: str, decimal: str, encoding: str
 ) -> Iterator[list[Any]]:
     """The columns at the positions in `kinds`. A blank or ragged row, or a cell of another kind, is a `ValueError`."""
-    reading = csv.ReadOptions(
-        skip_rows=skipped,
-        column_names=list(map(str, range(width))),
-        encoding=encoding.replace("utf-8-sig", "utf8"),  # Arrow has Python decode all but its own name for UTF-8
-        block_size=BLOCK_BYTES // 4,
-    )
+    reading = csv.ReadOptions(column_names=list(map(str, range(width))), block_size=BLOCK_BYTES // 8)
     parsing = csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False)
     types = {str(position): _TYPES[kind] for position, kind in kinds.items()}
     converting = csv.ConvertOptions(
         column_types=types, include_columns=list(types), null_values=[], decimal_point=decimal
     )
-    with csv.open_csv(path, reading, parsing, converting) as batches, ThreadPoolExecutor(1) as parser:
-        upcoming = parser.submit(next, batches, None)
-        while (batch := upcoming.result()) is not None:
-            upcoming = parser.submit(next, batches, None)  # parsed while this one is checked
-            if len(batch):
-                yield batch.columns
+
+    def parse_next() -> list[Any]:
+        # Arrow's own stream parses on one thread. Its parallel reader would hold the whole file, so it gets pieces.
+        lines = (file.read(BLOCK_BYTES) + file.readline()).encode()
+        table = lines and csv.read_csv(pyarrow.py_buffer(lines), reading, parsing, converting)
+        return [column.combine_chunks() for column in table.columns] if table else []
+
+    with path.open(encoding=encoding, newline="") as file, ThreadPoolExecutor(1) as parser:
+        for _ in range(skipped):
+            file.readline()
+        upcoming = parser.submit(parse_next)
+        while columns := upcoming.result():
+            upcoming = parser.submit(parse_next)  # parsed while this piece is checked
+            yield columns

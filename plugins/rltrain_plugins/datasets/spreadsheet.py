@@ -54,6 +54,7 @@ class CsvTable(Table):
             (number, delimiter, [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))])
             for number, line in enumerate(lines, 1)
             for delimiter in _DELIMITERS
+            if delimiter in line or delimiter == ","
         ]
         self._header_row, self._delimiter, self._header = max(candidates, key=lambda option: self._fitness(option[2]))
         self.names = [name for name in self._header if name]
