@@ -35,6 +35,8 @@ class Algorithm(nn.Module):
     """How many uniform numbers `act` needs for each row."""
     updates_per_step: float = 1.0
     """Roughly, for each step sampled. `compile=auto` estimates the length of the run from it."""
+    rows_per_step: int = 1
+    """How many rows the networks get for each step of a batch. The automatic speed settings follow from it."""
 
     def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Tree]:
         """`actions`, and any other columns to store with the step. Without noise, the greedy actions."""

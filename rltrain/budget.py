@@ -47,7 +47,8 @@ class Budget:
 
 
 def _work(module: PolicyModule) -> int:
-    return module.batch_size * sum(weight.numel() for weight in module.parameters())
+    rows = module.batch_size * module.algorithm.rows_per_step
+    return rows * sum(weight.numel() for weight in module.parameters())
 
 
 def choose_threads(modules: Iterable[PolicyModule]) -> int:

@@ -131,6 +131,13 @@ def test_a_run_that_a_return_may_end_waits_to_compile_only_where_its_updates_are
     assert 1000 < wait("algorithm=dqn") < math.inf
 
 
+@pytest.mark.parametrize(("algorithm", "expected"), [("sac", math.inf), ("cql", 0)])
+def test_auto_counts_the_rows_that_an_update_adds_to_its_batch(algorithm, expected):
+    overrides = [f"algorithm={algorithm}", "runner=local", "env.id=Pendulum-v1", "stop.updates=3000"]
+    config, (module, _) = config_of(*overrides), module_for(None, *overrides)
+    assert compile_after(config, Budget.of(config.stop, online=True), [module], 1) == expected
+
+
 class Moody(MLP):
     """An encoder with dropout and batch norm, which notes the mode of each call."""
 

@@ -49,6 +49,7 @@ class ContinuousCQL(SAC):
     cloning: Tensor
 
     def phases(self) -> list[Phase]:
+        self.rows_per_step = 1 + 3 * self.config.num_actions
         self.min_q_weight = self.setup.hyperparameter("min_q_weight", self.config.min_q_weight)
         self.register_buffer("cloning", torch.tensor(False), persistent=False)
         critic = [self.optimizer("critic", self.critics.parameters())]
