@@ -5,5 +5,5 @@ defaults:
 env:
   id: CartPole-v1
   wrappers: [{id: "rltrain_plugins.envs.wrappers:KeepEntries", kwargs: {entries: [0, 2]}}]
-algorithm: {epochs: 10}
+algorithm: {epochs: 10, lr: 2e-3}
 stop: {default_steps: 200_000}

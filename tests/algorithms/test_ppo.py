@@ -107,11 +107,12 @@ def test_the_actor_finds_the_known_action(train, continuous):
 
 def test_the_kl_stop_ends_an_iteration(train):
     full, stopped = (train("stop.env_steps=1", "algorithm.lr=0.01", f"algorithm.target_kl={kl}") for kl in (1e9, 1e-4))
-    assert (full.updates, stopped.updates) == (16, 2)
+    assert (full.updates, stopped.updates) == (20, 2)
 
 
 def test_schedules_follow_the_budget(train, rows):
     overrides = [
+        "algorithm.lr=2e-3",
         "algorithm.clip_schedule=cosine",
         "runner.num_envs=1",
         "runner.fragment_length=25",
@@ -123,8 +124,13 @@ def test_schedules_follow_the_budget(train, rows):
 
 
 def test_no_schedule_decays_in_a_run_without_a_budget(train):
-    result = train("stop.episode_return=30", "stop.default_steps=1")
+    result = train("algorithm.lr=2e-3", "stop.episode_return=30", "stop.default_steps=1")
     assert (result.stop_reason, result.metrics["lr"]) == ("episode_return", 2e-3)
+
+
+@pytest.mark.parametrize("seed", [6, 7])  # with a slower critic, the cart drifts off the track on these
+def test_the_defaults_solve_cartpole(train, seed):
+    assert train(f"seed={seed}", "eval.episodes=10").metrics["eval_return_mean"] >= 475
 
 
 def test_a_nan_loss_is_named(train):
