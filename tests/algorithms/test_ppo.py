@@ -106,8 +106,9 @@ def test_the_actor_finds_the_known_action(train, continuous):
 
 
 def test_the_kl_stop_ends_an_iteration(train):
-    full, stopped = (train("stop.env_steps=1", "algorithm.lr=0.01", f"algorithm.target_kl={kl}") for kl in (1e9, 1e-4))
-    assert (full.updates, stopped.updates) == (20, 2)
+    overrides = ["stop.env_steps=1", "algorithm.epochs=4", "algorithm.lr=0.01"]
+    full, stopped = (train(*overrides, f"algorithm.target_kl={kl}") for kl in (1e9, 1e-4))
+    assert (full.updates, stopped.updates) == (16, 2)
 
 
 def test_schedules_follow_the_budget(train, rows):
