@@ -152,7 +152,7 @@ class Chunk:
 
     def check_outputs(self, names: Collection[str]) -> None:
         """Refuse steps with columns other than those of the stored steps."""
-        if self.last > self.first and (given := _outputs_among(*names)) != _outputs_among(*self.columns):
+        if self.stores_steps and (given := _outputs_among(*names)) != self.outputs:
             raise ValueError(
                 f"Every step needs the same extra model outputs: the stored steps have {sorted(self.outputs)}, "
                 f"and the new ones {sorted(given)}."

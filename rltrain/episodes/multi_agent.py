@@ -146,15 +146,14 @@ class MultiAgentEpisode(Episode):
         extra_model_outputs: ByAgent | None = None,
     ) -> None:
         """Go from env time t to t + 1. Actions and extra outputs belong to t, observations and infos to t + 1."""
-        timeline, seats = self.timeline, self.seats
-        if not self._is_reset or timeline.terminated or timeline.truncated:
-            self._check_can_step()
-        for agent in (*observations, *rewards) if timeline.exits else ():
-            if agent in timeline.exits:
+        self._check_can_step()
+        seats = self.seats
+        for agent in (*observations, *rewards):
+            if agent in self.timeline.exits:
                 raise ValueError(f"Agent {agent!r} has finished, so it can get no further observation or reward.")
         acted = self._action_rows(actions, extra_model_outputs or {})
         paid = {agent: as_reward(reward) for agent, reward in rewards.items()}
-        observed = self._observation_rows(observations, infos, timeline.now + 1)
+        observed = self._observation_rows(observations, infos, self.env_t + 1)
         ends = self._ends(observations, terminateds or {}, truncateds or {}) if terminateds or truncateds else {}
         game_end = ends.pop(ALL, None)
         for agent in seats:
@@ -302,7 +301,7 @@ class MultiAgentEpisode(Episode):
         due = self.get_agents_to_act()
         if actions.keys() != due:
             raise ValueError(f"The agents to act are {sorted(due, key=repr)}, but actions came for {list(actions)}.")
-        if not due.issuperset(outputs) and (idle := [a for a in outputs if a not in due and outputs[a]]):
+        if idle := [agent for agent in outputs if agent not in due and outputs[agent]]:
             raise ValueError(f"Extra model outputs came for {idle}, which did not act.")
         rows = {}
         for agent, action in actions.items():

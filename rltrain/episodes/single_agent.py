@@ -124,9 +124,7 @@ class SingleAgentEpisode(Episode):
         extra_model_outputs: Mapping[str, Any] | None = None,
     ) -> None:
         """Store copies of an action and of what followed it."""
-        chunk = self.chunk
-        if chunk.last < 0 or chunk.terminated or chunk.truncated:
-            self._check_can_step()
+        self._check_can_step()
         if self.observation_space is not None or self.action_space is not None:
             check_shape(observation, self.observation_space, "The observation")
             check_shape(action, self.action_space, "The action")
@@ -134,8 +132,8 @@ class SingleAgentEpisode(Episode):
         row |= action_row(action, extra_model_outputs)
         row["rewards"] = as_reward(reward)
         flags = bool(terminated), bool(truncated)
-        chunk.append(row)
-        chunk.terminated, chunk.truncated = flags
+        self.chunk.append(row)
+        self.chunk.terminated, self.chunk.truncated = flags
 
     def get_observations(self, indices: Indices = None, **options: Unpack[IndexOptions]) -> Any:
         """One item for an int, a sequence for a list or a slice, and all but the lookback for None."""

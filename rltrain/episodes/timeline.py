@@ -24,11 +24,14 @@ class Payments:
     amounts: list[float] = field(default_factory=list)
 
     def between(self, start: int, stop: int) -> "Payments":
-        found = slice(bisect_left(self.times, start), bisect_left(self.times, stop))
+        found = self._span(start, stop)
         return Payments(self.times[found], self.amounts[found])
 
     def total(self, start: int, stop: int) -> float:
-        return sum(self.amounts[bisect_left(self.times, start) : bisect_left(self.times, stop)], 0.0)
+        return sum(self.amounts[self._span(start, stop)], 0.0)
+
+    def _span(self, start: int, stop: int) -> slice:
+        return slice(bisect_left(self.times, start), bisect_left(self.times, stop))
 
     def add(self, time: int, amount: float) -> None:
         if amount:
