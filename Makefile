@@ -14,6 +14,7 @@ lint: .venv/installed-dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 
 bench: .venv/installed-dev
 	.venv/bin/python benchmarks/run.py $(ARGS)

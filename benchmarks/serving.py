@@ -24,27 +24,32 @@ def in_a_process(code: str) -> Callable[[], object]:
 
 def rltrain_checkpoint(overrides: list[str]) -> Callable[[], object]:
     """The run's parts, held open. Each checkpoint goes to a new folder, so it shares no rows with an earlier one."""
-    from rltrain.assembly import assemble
     from rltrain.config import compose, typed
-    from rltrain.driver import drive
     from rltrain.persistence.checkpoints import Checkpoints
-    from rltrain.persistence.saver import Saver
+    from rltrain.training.assembly import assemble
+    from rltrain.training.driver import drive
+    from rltrain.training.saver import Saver
+    from rltrain.training.session import Session
 
     composed = compose.compose(overrides)
     config, folder = typed.from_composed(composed), Path(composed.hydra.run.dir)
     folder.mkdir()
-    run, runner, saver = assemble(
-        config, folder, Checkpoints(folder, keep=1), KEPT, env=None, callbacks=(), resuming=False
-    )
-    run.start()
-    drive(runner, run.learners, run)
-    return lambda: Saver(saver.roster, Checkpoints(Path(tempfile.mkdtemp(dir=folder)), keep=1)).save(run)
+    parts = assemble(config, KEPT)
+
+    class Scattered(Checkpoints):
+        def save(self, state: dict, *, iteration: int) -> None:
+            Checkpoints(Path(tempfile.mkdtemp(dir=folder)), keep=1).save(state, iteration=iteration)
+
+    session = Session(parts, folder, {}, Saver(config.checkpoint, folder, parts.roster, Scattered(folder, keep=1)))
+    session.start()
+    drive(parts.runner, parts.learners, session)
+    return session.save
 
 
 def rltrain_operations(folder: str) -> dict[str, Callable[[], object]]:
     import rltrain
-    from rltrain.evaluation import Evaluator
-    from rltrain.saved_run import SavedRun
+    from rltrain.persistence.saved_run import SavedRun
+    from rltrain.sampling.evaluation import Evaluator
 
     quiet = ["env.id=Pendulum-v1", "logger=[]", "eval.episodes=0", "compile=false", "device=cpu", "threads=1"]
     replaying = ["algorithm=sac", "runner.num_envs=10", "runner.fragment_length=100", f"stop.env_steps={STEPS}"]

@@ -5,17 +5,9 @@ import gc
 import importlib
 import sys
 
-from rltrain.console import report_errors
+from rltrain.commands import COMMANDS
 from rltrain.errors import unknown
-
-COMMANDS = {
-    "resume": "Continue a run or a sweep",
-    "eval": "Evaluate a run, and save a video if asked",
-    "export": "Write a run's policy as ONNX",
-    "record": "Write a dataset of a run's episodes",
-    "report": "Write one HTML page for runs or sweeps",
-    "plugins": "List every option of every group, with its package",
-}
+from rltrain.support.console import report_errors
 
 
 def main() -> None:

@@ -13,6 +13,18 @@ from torch import Tensor, nn
 from rltrain.spaces import categories, space_tree
 from rltrain.trees import Tree, leaves, tree_map
 
+__all__ = [
+    "ActionHead",
+    "Categorical",
+    "Distribution",
+    "Gaussian",
+    "SquashedGaussian",
+    "mask_width",
+    "masked",
+    "normal",
+    "signed_uniform",
+]
+
 _ILLEGAL = -1e9  # finite, so that 0 * log 0 is 0 and gradients stay finite
 _HALF_LOG_2PI = math.log(2 * math.pi) / 2
 _TINY = 2.0**-25  # half the step of a float32 draw

@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+__all__ = ["NonFiniteError", "UserError", "install_hint", "require", "unknown"]
+
 
 class UserError(ValueError):
     """Bad input. The message names the cause and the fix."""

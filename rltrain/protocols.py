@@ -1,29 +1,31 @@
-"""What the core asks of envs, runners, buffers, loggers and callbacks."""
+"""What the core asks of envs and runners."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from rltrain.config.schema import Config
+from rltrain.episodes.buffer import Stateful
 from rltrain.episodes.columnar import Episodes
-from rltrain.lineup import Agent, Lineup, Seat
+from rltrain.policy.lineup import Agent, Lineup, Seat
+from rltrain.policy.module import PolicyModule
+from rltrain.spaces import Spaces
 from rltrain.trees import Tree
 
-if TYPE_CHECKING:
-    from rltrain.config.schema import Config
-    from rltrain.policy_module import PolicyModule
-    from rltrain.run import Run
-    from rltrain.spaces import Spaces
-
-Batch = dict[str, Any]
-
-
-class Stateful(Protocol):
-    """State is nested dicts, lists and tuples of arrays, tensors and plain values."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+__all__ = [
+    "Agent",
+    "Arrivals",
+    "BatchedEnv",
+    "EnvRequest",
+    "EnvSource",
+    "Lineup",
+    "Runner",
+    "RunnerSetup",
+    "Sample",
+    "Seat",
+]
 
 
 class Arrivals(NamedTuple):
@@ -76,12 +78,15 @@ class BatchedEnv(Protocol):
 
 
 class EnvSource(Protocol):
-    """The `env` plugin: `factory(config, maker)`, where `maker` is the factory given to `rltrain.train`, if any."""
+    """The `env` plugin: `factory(config, maker)`, where `maker` is the factory given to `rltrain.train`, if any.
+
+    It can add `spec`, the Gymnasium `EnvSpec` that rebuilds the very same env, which recordings then carry.
+    """
 
     name: str
     time_limit: int | None
 
-    def agents(self) -> Mapping[Agent, "Spaces"]: ...
+    def agents(self) -> Mapping[Agent, Spaces]: ...
     def make(self, request: EnvRequest) -> BatchedEnv: ...
 
 
@@ -93,26 +98,30 @@ class Sample(NamedTuple):
     into the lineup's agents) and `id`."""
     env_steps: int
     pace: int | None = None
-    """The steps that algorithms' schedules should count, where that is not the number of fresh ones."""
+    """The steps that algorithms' schedules should count, where that is not the number of fresh ones: 0 for a
+    dataset's."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunnerSetup:
-    config: "Config"
+    config: Config
     env: EnvSource | None
     log: Callable[[str, float], None]
     """Adds a value to the run's metrics."""
 
 
 class Runner(Stateful, Protocol):
-    """The `runner` plugin: `factory(config, RunnerSetup)`."""
+    """The `runner` plugin: `factory(config, RunnerSetup)`.
+
+    It can add `fragment_length`, the most steps of one env in a sample, and `data`, the `DataSize` of its dataset.
+    """
 
     steps_per_action: int
     """Env steps for each call of the policy, or 0 for a runner that steps no env."""
     horizon: int | None
 
-    def agents(self) -> Mapping[Agent, "Spaces"]: ...
-    def start(self, policies: Mapping[str, "PolicyModule"], lineup: Lineup) -> None: ...
+    def agents(self) -> Mapping[Agent, Spaces]: ...
+    def start(self, policies: Mapping[str, PolicyModule], lineup: Lineup) -> None: ...
     def sample(self) -> Sample: ...
     def sync(self) -> None:
         """Take up the policies' new weights and statistics."""
@@ -122,70 +131,3 @@ class Runner(Stateful, Protocol):
 
     def call_envs(self, method: str, *args: Any, **kwargs: Any) -> list[Any]: ...
     def close(self) -> None: ...
-
-
-class Buffer(Stateful, Protocol):
-    """The `buffer` plugin: `factory(config, BatchSpec)`.
-
-    A large one can add `checkpoint_state()`, which is `state_dict()` with its rows as `StampedRows`.
-    """
-
-    prioritized: bool
-
-    def add(self, episodes: Episodes) -> None: ...
-    def sample(self) -> Batch: ...
-    def __iter__(self) -> Iterator[Batch]: ...
-    def __len__(self) -> int: ...
-    def update_priorities(self, *, index: Any, priority: Any) -> None: ...
-    def close(self) -> None: ...
-
-
-class Logger:
-    """The `logger` plugin: `factory(config, Run)`. A resumed run builds it again, then loads its state."""
-
-    def log(self, metrics: Mapping[str, float]) -> None:
-        raise NotImplementedError
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
-class EpisodeResult(NamedTuple):
-    policy: str
-    env: int
-    agent: Agent
-    episode_return: float
-    length: int
-    info: Mapping[str, float]
-    """The values named in `metrics.info` that this episode had."""
-
-
-class Callback:
-    """The `callback` plugin: `factory(config)`. Override what you need."""
-
-    def __init__(self, config: Any = None) -> None:
-        self.config = config
-
-    def on_start(self, run: "Run") -> None:
-        """Before the first step."""
-
-    def on_episode_end(self, run: "Run", episode: EpisodeResult) -> None:
-        """For each training episode, at the end of the iteration in which it ended."""
-
-    def on_iteration_end(self, run: "Run") -> None:
-        """After each iteration's updates."""
-
-    def on_evaluation_end(self, run: "Run", metrics: Mapping[str, float]) -> None:
-        """After each evaluation, the final one too."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass

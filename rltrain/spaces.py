@@ -13,6 +13,29 @@ from torch import Tensor, nn
 from rltrain.errors import UserError
 from rltrain.trees import Tree, leaves, leaves_like, tree_map
 
+__all__ = [
+    "CENTRAL",
+    "MASK",
+    "Flatten",
+    "Spaces",
+    "action_kind",
+    "categories",
+    "flat_mask",
+    "has_channels_last",
+    "has_image",
+    "holds_bytes",
+    "is_image",
+    "map_space",
+    "space_tree",
+    "space_with_entry",
+    "split_mask",
+    "with_entry",
+    "with_mask",
+    "without_central",
+    "write_observation",
+    "zeros",
+]
+
 MASK = "action_mask"
 CENTRAL = "central_state"
 """An entry of an observation that only critics see."""

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+__all__ = ["Tree", "all_finite", "assign", "blank_rows", "branches", "flattened", "leaves", "leaves_like", "tree_map"]
+
 Tree: TypeAlias = Any
 _NODES = (dict, tuple)
 

@@ -10,6 +10,13 @@ import rltrain
 
 torch.set_num_threads(1)
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+# Before any client is imported.
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "WANDB_ERROR_REPORTING": "false"}
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
@@ -40,8 +47,17 @@ def rows():
 @pytest.fixture
 def notices():
     """What rltrain has said to the user."""
+    yield from _listening(logging.INFO)
+
+
+@pytest.fixture
+def warnings():
+    yield from _listening(logging.WARNING)
+
+
+def _listening(least):
     said, logger = [], logging.getLogger("rltrain")
-    handler, level = logging.Handler(), logger.level
+    handler, level = logging.Handler(least), logger.level
     handler.emit = lambda record: said.append(record.getMessage())
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

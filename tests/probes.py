@@ -10,8 +10,8 @@ from gymnasium.spaces import Box, Discrete
 from rltrain import Callback, PolicyModule, Sampler, SamplerSettings
 from rltrain.accelerate import Accelerator
 from rltrain.config import compose, typed
-from rltrain.lineup import Lineup
-from rltrain.seeding import derive_seed
+from rltrain.protocols import Lineup
+from rltrain.support.seeding import derive_seed
 
 
 class Counter(gym.Env):

@@ -12,9 +12,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 import rltrain
 from probes import Noise
 from rltrain import UserError
-from rltrain.datasets.recording import record
-from rltrain.registry import Registry
-from rltrain.saved_run import SavedRun
+from rltrain.config.registry import Registry
+from rltrain.persistence.saved_run import SavedRun
+from rltrain.serving.recording import record
 
 VECTOR = Box(-1, 1, (3,))
 OBSERVATIONS = {

@@ -39,7 +39,11 @@ def training_commands():
 
 @pytest.mark.parametrize("overrides", list(training_commands()))
 def test_the_training_commands_compose(overrides):
-    assert config_of(*overrides).parts
+    config = config_of(*overrides)
+    for key, _, value in (override.partition("=") for override in overrides):
+        if key in ("algorithm", "buffer", "runner", "model", "env"):
+            assert getattr(config, key).plugin.name == value
+        assert key not in config.unset
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -43,7 +43,7 @@ def rltrain_register(register: Register) -> None:
     add("model", "gtrxl", "gtrxl", "GTrXL", "GTrXLConfig", needs=[SEQUENCES])
 
     add("env", "gymnasium", "gymnasium_source", "gymnasium_source", "GymnasiumConfig")
-    atari = {"model.hidden": [], "stop.default_steps": 2_000_000, "ppo.epochs": 4, "ppo.lr": 4e-4, "ppo.entropy": 0.01}
+    atari = {"model.hidden": [], "stop.default_steps": 2_000_000}
     add(
         "env",
         "atari",

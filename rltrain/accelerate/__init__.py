@@ -1,7 +1,7 @@
 """Makes plain tensor code fast. Every use of a non-public torch API lives in this package."""
 
 from rltrain.accelerate.accelerator import Accelerator, Compiled
-from rltrain.accelerate.optimizer import Adam, Target
+from rltrain.accelerate.optimizer import Adam, AdamW, Optimizer, Target
 from rltrain.accelerate.step import FusedStep, Loss, Phase
 
-__all__ = ["Accelerator", "Adam", "Compiled", "FusedStep", "Loss", "Phase", "Target"]
+__all__ = ["Accelerator", "Adam", "AdamW", "Compiled", "FusedStep", "Loss", "Optimizer", "Phase", "Target"]

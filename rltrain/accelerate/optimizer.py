@@ -1,13 +1,27 @@
-"""Adam and target networks on flat memory, where an update is a few operations however many layers there are."""
+"""Optimisers and target networks on flat memory, where an update is a few operations however many layers there are."""
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 Module = TypeVar("Module", bound=nn.Module)
+
+
+@runtime_checkable
+class Optimizer(Protocol):
+    """What a `Phase` asks of an optimiser. `step` is compiled, so its state must be tensors that change in place."""
+
+    @property
+    def weights(self) -> Sequence[Tensor]: ...
+
+    def step(self, gradients: Sequence[Tensor]) -> None:
+        """Move the `weights` in place, given the gradient of each."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> object: ...
 
 
 def flatten(parameters: Sequence[Tensor]) -> Tensor:
@@ -59,6 +73,18 @@ class Adam(nn.Module):
         self.mean_square.lerp_(gradient.square() + 1e-25, 1 - beta2)
         spread = self.mean_square.sqrt() * (1 - beta2**self.steps).rsqrt() + self.eps
         self.flat.sub_(self.lr / (1 - beta1**self.steps) * self.mean / spread)
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay (Loshchilov and Hutter 2019). It matches `torch.optim.AdamW`."""
+
+    def __init__(self, parameters: Iterable[Tensor], *, weight_decay: Tensor | float = 0.01, **settings: Any) -> None:
+        super().__init__(parameters, **settings)
+        self.weight_decay = weight_decay
+
+    def step(self, gradients: Sequence[Tensor]) -> None:
+        self.flat.mul_(1 - self.lr * self.weight_decay)
+        super().step(gradients)
 
 
 class Target(nn.Module, Generic[Module]):

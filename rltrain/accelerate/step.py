@@ -12,10 +12,9 @@ from torch import Tensor
 
 from rltrain.accelerate.accelerator import Accelerator
 from rltrain.accelerate.allocator import keep_freed_memory
-from rltrain.accelerate.optimizer import Adam
-from rltrain.errors import NonFiniteError
-
-Batch = dict[str, Any]
+from rltrain.accelerate.optimizer import Optimizer
+from rltrain.episodes.buffer import Batch
+from rltrain.errors import NonFiniteError, UserError
 
 
 class Loss(NamedTuple):
@@ -32,11 +31,19 @@ class Phase:
 
     name: str
     loss: Callable[[Batch], Loss]
-    optimizers: Sequence[Adam]
+    optimizers: Sequence[Optimizer]
     then: Callable[[], object] | None = None
     """Runs after the optimisers, such as a target update."""
     every: int = 1
     """The phase runs on every n-th step."""
+
+    def __post_init__(self) -> None:
+        for optimizer in (optimizer for optimizer in self.optimizers if not isinstance(optimizer, Optimizer)):
+            raise UserError(
+                f"The phase '{self.name}' has a {type(optimizer).__module__}.{type(optimizer).__name__}, which is no "
+                "rltrain.Optimizer. Use rltrain.Adam or rltrain.AdamW, or an object with `weights`, `step(gradients)`, "
+                "`state_dict` and `load_state_dict`."
+            )
 
 
 class FusedStep:

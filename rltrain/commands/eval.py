@@ -11,9 +11,9 @@ from rltrain.errors import UserError
 
 if TYPE_CHECKING:
     from rltrain.config.schema import Config
-    from rltrain.evaluation import Evaluator, Table
+    from rltrain.persistence.saved_run import SavedRun
     from rltrain.protocols import EnvSource
-    from rltrain.saved_run import SavedRun
+    from rltrain.sampling.evaluation import Evaluator, Outcomes
 
 
 def main(arguments: list[str]) -> None:
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> None:
     if options.video_episodes < 1 or not (options.fps is None or options.fps > 0):
         raise UserError("--video-episodes and --fps must be above 0.")
 
-    from rltrain.saved_run import SavedRun
+    from rltrain.persistence.saved_run import SavedRun
 
     run = SavedRun(options.run, [f"eval.episodes={options.episodes}", *options.overrides])
     if not run.config.eval.episodes:
@@ -59,15 +59,16 @@ def _refuse_idle(overrides: list[str]) -> None:
 
 
 def _evaluator(run: "SavedRun", config: "Config", source: "EnvSource") -> "Evaluator":
-    from rltrain.evaluation import Evaluator
+    from rltrain.sampling.evaluation import Evaluator
+    from rltrain.training.roster import against_opponent
 
-    horizon = getattr(config.runner.config, "horizon", None)
-    return Evaluator(config, source, run.modules, run.lineup, scored=run.trained, horizon=horizon)
+    players = against_opponent(config, run.modules, run.lineup)
+    return Evaluator(config, source, *players, scored=run.trained, horizon=config.value("runner.horizon"))
 
 
 def _film(run: "SavedRun", source: "EnvSource", path: Path, episodes: int, fps: float | None) -> None:
     """Apart from the evaluation, whose envs then need not draw."""
-    from rltrain.export.video import filmed
+    from rltrain.serving.video import filmed
 
     sides = len(run.lineup.seatings[0]) if run.config.eval.opponent else 1  # each needs an env of its own
     settings = dataclasses.replace(run.config.eval, num_envs=1, episodes=episodes * sides)
@@ -78,7 +79,7 @@ def _film(run: "SavedRun", source: "EnvSource", path: Path, episodes: int, fps: 
         evaluator.episodes()
 
 
-def _interval(table: "Table", scored: list[str]) -> dict[str, float]:
+def _interval(table: "Outcomes", scored: list[str]) -> dict[str, float]:
     """Whole games are resampled, since the returns of one game's agents are not independent."""
     import numpy as np
 

@@ -16,8 +16,8 @@ def main(arguments: list[str]) -> None:
     if options.output and (options.output.suffix != ".onnx" or not options.output.parent.is_dir()):
         raise UserError(f"--output {options.output} must be a .onnx file in a folder that exists.")
 
-    from rltrain.export.onnx_file import export
-    from rltrain.saved_run import SavedRun
+    from rltrain.persistence.saved_run import SavedRun
+    from rltrain.serving.onnx_file import export
 
     run = SavedRun(options.run)
     names = [name for name, module in run.modules.items() if module.algorithm.learns]  # random play has no network

@@ -5,10 +5,11 @@ import json
 import textwrap
 from typing import Any
 
-from rltrain.cli import COMMANDS
+from rltrain.commands import COMMANDS
 from rltrain.config import compose, typed
+from rltrain.config.keys import prefix_of
+from rltrain.config.registry import LIST_KINDS, SINGLE_KINDS
 from rltrain.config.schema import Settings
-from rltrain.registry import LIST_KINDS, SINGLE_KINDS
 
 _USAGE = """\
 rltrain trains reinforcement-learning policies. Bare, it trains PPO on CartPole-v1.
@@ -35,8 +36,7 @@ def main(overrides: list[str]) -> None:
     _describe(config or Settings(), "", Settings)
     for part in config.parts if config else ():
         print(f"\n{part}")
-        kind = part.plugin.kind
-        _describe(part.config, f"{kind}.{part.plugin.name}." if kind in LIST_KINDS else f"{kind}.", part.config)
+        _describe(part.config, prefix_of(part.plugin), part.config)
 
 
 def _describe(config: Any, prefix: str, schema: Any) -> None:

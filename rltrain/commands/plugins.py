@@ -3,7 +3,7 @@
 import argparse
 
 from rltrain.config.compose import prepare
-from rltrain.registry import KINDS
+from rltrain.config.registry import KINDS
 
 
 def main(arguments: list[str]) -> None:

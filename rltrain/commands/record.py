@@ -22,8 +22,8 @@ def main(arguments: list[str]) -> None:
     if options.episodes < 1:
         raise UserError(f"--episodes {options.episodes} would record nothing. Pass 1 or more.")
 
-    from rltrain.datasets.recording import record
-    from rltrain.saved_run import SavedRun
+    from rltrain.persistence.saved_run import SavedRun
+    from rltrain.serving.recording import record
 
     run = SavedRun(options.run, options.overrides)
     folder = options.output or _next_free(run.directory / "datasets", options.actions)

@@ -17,9 +17,9 @@ def main(arguments: list[str]) -> None:
         raise UserError(f"--output {output} must be a .html file in a folder that exists.")
     require("matplotlib", extra="report")
 
-    from rltrain.persistence import files
     from rltrain.report.page import render
     from rltrain.report.runs import read_runs
+    from rltrain.support import files
     from rltrain.sweeps.folder import SweepFolder
 
     runs, sweep = read_runs(options.paths), SweepFolder(options.paths[0])

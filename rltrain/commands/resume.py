@@ -10,7 +10,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from rltrain.config import compose
 from rltrain.config.overriding import check_resumable
 from rltrain.errors import UserError
-from rltrain.persistence.files import CONFIG_FILE
+from rltrain.persistence.layout import CONFIG_FILE
 from rltrain.sweeps.folder import SweepFolder
 
 
@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
         _resume_sweep(sweep, options.overrides)
         return
 
-    from rltrain.training import resume
+    from rltrain.training.launch import resume
 
     print(resume(options.run, options.overrides))
 
@@ -60,7 +60,7 @@ def _check(sweep: SweepFolder, changes: list[str]) -> None:
     if not changes:
         return
 
-    from rltrain.saved_run import SavedRun
+    from rltrain.persistence.saved_run import SavedRun
 
     check_resumable(changes, sweep.path / "JOB")
     runs = [sweep.path / job.folder for job in sweep.jobs() if (sweep.path / job.folder / CONFIG_FILE).exists()]

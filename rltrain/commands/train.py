@@ -15,8 +15,8 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from rltrain.config import compose, typed
-from rltrain.console import show_notices
-from rltrain.registry import CONF, LIST_KINDS, SINGLE_KINDS
+from rltrain.config.registry import CONF, LIST_KINDS, SINGLE_KINDS
+from rltrain.support.console import show_notices
 from rltrain.sweeps import backends, launching
 from rltrain.sweeps.folder import Plan, SweepFolder
 from rltrain.sweeps.job import run_job
@@ -101,8 +101,8 @@ def _train_alone(composed: DictConfig, directory: Path) -> None:
     try:
         config = typed.from_composed(composed)
 
-        from rltrain import training
+        from rltrain.training import launch
 
-        print(training.start(config, directory, overrides=list(HydraConfig.get().overrides.task)))
+        print(launch.start(config, directory, overrides=list(HydraConfig.get().overrides.task)))
     except Exception as error:
         raise _PastHydra(error) from None

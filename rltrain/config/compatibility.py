@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from rltrain.config.registry import Plugin, Registry
 from rltrain.config.schema import Config
 from rltrain.errors import UserError
-from rltrain.registry import Plugin, Registry
 
 
 def check_needs(config: Config) -> None:

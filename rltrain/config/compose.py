@@ -14,8 +14,8 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from rltrain.config import source
+from rltrain.config.registry import CONF, LIST_KINDS, SINGLE_KINDS, Registry
 from rltrain.errors import UserError, unknown
-from rltrain.registry import CONF, LIST_KINDS, SINGLE_KINDS, Registry
 
 
 def prepare(overrides: Sequence[str]) -> Registry:

@@ -9,8 +9,8 @@ from typing import Any
 
 from hydra.utils import to_absolute_path
 
-from rltrain.config.fields import setting
 from rltrain.errors import UserError
+from rltrain.support.fields import setting
 
 
 @dataclass(kw_only=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rltrain.config.dataset import DatasetConfig
-from rltrain.config.fields import setting
-from rltrain.registry import Plugin
+from rltrain.config.registry import Plugin
+from rltrain.support.fields import setting
 
 
 @dataclass(kw_only=True)
@@ -14,7 +14,7 @@ class StopConfig:
     updates: int | None = setting(None, "Stop after this many minibatch updates", at_least=1)
     episode_return: float | None = setting(None, "Stop when the mean training or evaluation return reaches this")
     seconds: float | None = setting(None, "Stop after this much training time", above=0)
-    default_steps: int = setting(100_000, "The budget when no other is set", at_least=1, usual="stop.default_steps")
+    default_steps: int = setting(100_000, "The budget when no other is set", at_least=1)
 
 
 @dataclass(kw_only=True)
@@ -101,8 +101,15 @@ class Config(Settings):
     connector: list[Part]
     logger: list[Part]
     callback: list[Part]
+    unset: frozenset[str] = frozenset()
+    """The keys that the user left to their defaults."""
 
     @property
     def parts(self) -> list[Part]:
         singles = [self.algorithm, self.buffer, self.runner, self.model, self.env]
         return [*singles, *self.connector, *self.logger, *self.callback]
+
+    def value(self, key: str) -> Any:
+        """A setting that parts share with the core, such as `runner.horizon`; `None` if the selected part lacks it."""
+        kind, name = key.split(".")
+        return getattr(getattr(self, kind).config, name, None)

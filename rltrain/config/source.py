@@ -6,6 +6,7 @@ This source imports only the selected ones, and lists names without importing an
 
 import dataclasses
 import json
+import re
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -16,10 +17,14 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 
+from rltrain.config.keys import prefix_of
+from rltrain.config.registry import LIST_KINDS, SINGLE_KINDS, Plugin, Registry
 from rltrain.config.schema import Settings
-from rltrain.registry import LIST_KINDS, SINGLE_KINDS, Plugin, Registry
 
 _SETTINGS = "settings"
+_PLAIN = re.compile(r"[^{}\\]*")  # JSON that means the same inside an interpolation
+UNSET = "${oc.select:usual."
+"""How the value of a key begins until the user sets it. It stands for a plugin's `usual` value, or else the default."""
 
 
 def install(registry: Registry) -> None:
@@ -66,7 +71,7 @@ class RegistrySource(ConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         plugin = self._plugin(config_path)
-        node = _option(plugin) if plugin else _defaults(Settings)
+        node = _option(plugin) if plugin else _defaults(Settings, "")
         return ConfigResult(self.provider, self.full_path(), node, header={"package": "_global_"})
 
     def _plugin(self, config_path: str) -> Plugin | None:
@@ -87,20 +92,20 @@ def _option(plugin: Plugin) -> DictConfig:
         node.defaults = [{f"override /{kind}": choice} for kind, choice in plugin.brings.items()]
     for key, value in plugin.usual.items():
         OmegaConf.update(node, f"usual.{key}", value)
-    settings = _defaults(plugin.config_class, name=plugin.name)
+    settings = _defaults(plugin.config_class, prefix_of(plugin), name=plugin.name)
     node[plugin.kind] = {plugin.name: settings} if plugin.kind in LIST_KINDS else settings
     return node
 
 
-def _defaults(config_class: Any, **first: str) -> DictConfig:
+def _defaults(config_class: Any, prefix: str, **first: str) -> DictConfig:
     node, typed = OmegaConf.create(first), OmegaConf.to_container(OmegaConf.structured(config_class))
     assert isinstance(typed, dict)
     for field in dataclasses.fields(config_class):
         default = typed[field.name]
         if dataclasses.is_dataclass(field.type):
-            node[field.name] = _defaults(field.type)
-        elif field.metadata.get("usual"):
-            node[field.name] = f"${{oc.select:usual.{field.metadata['usual']},{json.dumps(default)}}}"
+            node[field.name] = _defaults(field.type, f"{prefix}{field.name}.")
+        elif _PLAIN.fullmatch(text := json.dumps(default, default=lambda _: "{}")):
+            node[field.name] = f"{UNSET}{prefix}{field.name},{text}}}"
         else:
             node[field.name] = default
             if isinstance(default, dict):

@@ -1,9 +1,10 @@
 """Between a composed or saved config and the typed `Config`. Parts never see a `DictConfig`."""
 
+import copy
 import dataclasses
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,48 +12,81 @@ from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from rltrain.config import keys
 from rltrain.config.compose import explain
-from rltrain.config.fields import check_ranges, sections
+from rltrain.config.registry import LIST_KINDS, SINGLE_KINDS, Plugin, Registry
 from rltrain.config.schema import Config, Part, Settings
+from rltrain.config.source import UNSET
 from rltrain.errors import UserError
-from rltrain.registry import LIST_KINDS, SINGLE_KINDS, Registry
+from rltrain.support.fields import check_ranges, sections
+from rltrain.trees import flattened
 
+_NO_SETTINGS = ("hydra", "format_version")
 LOCAL_CODE = re.compile(r"(.+\.py)(:[\w./-]+)?")
 
 
 def from_composed(composed: DictConfig) -> Config:
-    values = {}
+    unset: set[str] = set()
+
+    def given(node: DictConfig, raw: Any, prefix: str) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for name, value in raw.items():
+            if isinstance(value, str) and value.startswith(f"{UNSET}{prefix}{name},"):
+                unset.add(f"{prefix}{name}")
+            elif isinstance(value, dict):
+                values[name] = given(node[name], value, f"{prefix}{name}.")
+            else:
+                item = node[name]
+                values[name] = OmegaConf.to_container(item, resolve=True) if OmegaConf.is_config(item) else item
+        return values
+
+    raw = OmegaConf.to_container(
+        OmegaConf.masked_copy(composed, [str(key) for key in composed if key not in _NO_SETTINGS])
+    )
     try:
-        for key in map(str, composed):
-            if key not in ("hydra", "usual"):
-                node = composed[key]
-                values[key] = OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+        values = given(composed, raw, "")
     except OmegaConfBaseException as error:
         raise explain(error) from None
-    return from_dict(values)
+    return from_dict(values, frozenset(unset))
 
 
-def from_dict(values: Mapping[str, Any]) -> Config:
-    rest = _with_absolute_code_paths(dict(values))
+def from_dict(values: Mapping[str, Any], unset: frozenset[str] = frozenset()) -> Config:
+    """The entry `usual` holds values for those keys that the selected parts have, and that `values` leaves out."""
+    rest = copy.deepcopy(dict(values))
+    usual = flattened(rest.pop("usual", {}))
+    registry = Registry(_with_absolute_code_paths(rest.get("plugins", [])))
+    selected = list(_selected(rest, registry))
+    for plugin in selected:
+        keys.check_suggested(flattened(plugin.usual), f"{plugin.kind}={plugin.name}", selected, registry)
+    for key in (key for key in usual if keys.exists(key, selected)):
+        keys.assign(rest, key, usual[key], replace=False)
+    rest = _with_absolute_code_paths(rest)
     groups = {kind: rest.pop(kind, None) or {} for kind in SINGLE_KINDS + LIST_KINDS}
-    rest["compile"] = str(rest["compile"]).lower()
+    if "compile" in rest:
+        rest["compile"] = str(rest["compile"]).lower()
     settings = _typed(Settings, rest, "")
-    registry = Registry(settings.plugins)
     if settings.eval.opponent and not registry.find("algorithm", settings.eval.opponent):
         settings.eval.opponent = to_absolute_path(settings.eval.opponent)
+    parts: dict[str, Any] = {kind: [] for kind in LIST_KINDS}
+    for plugin in selected:
+        listed = plugin.kind in LIST_KINDS
+        node = groups[plugin.kind][plugin.name] if listed else groups[plugin.kind]
+        own = {name: value for name, value in node.items() if name != "name"}
+        part = Part(plugin, _typed(plugin.config_class, own, keys.prefix_of(plugin)))
+        parts[plugin.kind] = [*parts[plugin.kind], part] if listed else part
+    return Config(**vars(settings), **parts, unset=unset)
 
-    def part(kind: str, node: dict[str, Any], key: str) -> Part:
-        if "name" not in node:
+
+def _selected(values: Mapping[str, Any], registry: Registry) -> Iterator[Plugin]:
+    for kind in SINGLE_KINDS:
+        if "name" not in (values.get(kind) or {}):
             raise UserError(f"No {kind} is selected. Pass {kind}=NAME; `rltrain plugins` lists the names.")
-        plugin = registry.get(kind, node["name"])
-        return Part(plugin, _typed(plugin.config_class, {k: v for k, v in node.items() if k != "name"}, f"{key}."))
-
-    parts: dict[str, Any] = {kind: part(kind, groups[kind], kind) for kind in SINGLE_KINDS}
+        yield registry.get(kind, values[kind]["name"])
     for kind in LIST_KINDS:
-        for name in groups[kind]:
-            registry.get(kind, name)
-        parts[kind] = [part(kind, node, f"{kind}.{name}") for name, node in groups[kind].items() if "name" in node]
-    return Config(**vars(settings), **parts)
+        for name, node in (values.get(kind) or {}).items():
+            plugin = registry.get(kind, name)
+            if "name" in node:
+                yield plugin
 
 
 def to_dict(config: Config) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from rltrain.episodes.columnar import Episodes, concatenated_ranges
 from rltrain.episodes.packing import offsets_of
 from rltrain.trees import Tree, leaves, tree_map
 
-Rows = dict[str, Tree]
+Steps = dict[str, Tree]
 """Columns by role, with episode ids as numbers, and each row's `file` and `place`."""
 
 
-def select(rows: Rows, which: np.ndarray) -> Rows:
+def select(rows: Steps, which: np.ndarray) -> Steps:
     """The rows at some indices. A run of them from the first row on needs no copy."""
     if len(which) and which[-1] == len(which) - 1 and (np.diff(which) == 1).all():
         return tree_map(lambda leaf: leaf[: len(which)], rows)
@@ -31,12 +31,12 @@ class Assembler:
         self._tally: Counter[str] = Counter()
         self._doubtful_lengths: Counter[int] = Counter()
 
-    def unfinished(self, rows: Rows) -> np.ndarray:
+    def unfinished(self, rows: Steps) -> np.ndarray:
         """Which rows, of data without episode ids, belong to an episode that later rows may continue."""
         ends = self._ends(rows)
         return np.arange(len(ends)) > np.flatnonzero(ends).max(initial=-1)
 
-    def assemble(self, rows: Rows) -> Episodes:
+    def assemble(self, rows: Steps) -> Episodes:
         """The rows must hold whole episodes. These come in the order of their first rows."""
         order = np.arange(len(rows["file"]))
         if "episode" in rows:
@@ -56,7 +56,7 @@ class Assembler:
         self._tally["stepless"] += int((steps == 0).sum())
         return self._pack(rows, (last - ~terminated)[steps > 0], steps[steps > 0], terminated[steps > 0])
 
-    def _ends(self, rows: Rows) -> np.ndarray:
+    def _ends(self, rows: Steps) -> np.ndarray:
         """Whether each row is known to be its episode's last."""
         ends = _flagged(rows)
         inner, new_file = ends[:-1], np.diff(rows["file"]) != 0
@@ -77,7 +77,7 @@ class Assembler:
             ends |= (index - starts + 1) % self._time_limit == 0
         return ends
 
-    def _check_steps(self, rows: Rows, bad: np.ndarray) -> None:
+    def _check_steps(self, rows: Steps, bad: np.ndarray) -> None:
         if bad.any():
             row = bad.argmax() + 1
             raise self._tables[rows["file"][row]].error(
@@ -86,7 +86,7 @@ class Assembler:
                 rows["place"][row],
             )
 
-    def _terminated(self, rows: Rows, last: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    def _terminated(self, rows: Steps, last: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         flagged = _flagged(rows)[last]
         if "terminated" in rows:
             terminated = rows["terminated"][last]
@@ -102,13 +102,13 @@ class Assembler:
         self._tally["unmarked"] += int((~flagged & ~at_limit).sum())
         return terminated
 
-    def _count_shifted(self, rows: Rows, truncations: np.ndarray) -> None:
+    def _count_shifted(self, rows: Steps, truncations: np.ndarray) -> None:
         """A next observation made by shifting a column is, at an episode's end, the next episode's first."""
         inner = truncations[truncations + 1 < len(rows["file"])]
         if any(leaf.dtype.kind == "f" for leaf in leaves(rows["obs"])):
             self._tally["shifted"] += int((_leads_on(rows, inner, inner + 1) & ~_leads_on(rows, inner, inner)).sum())
 
-    def _pack(self, rows: Rows, last: np.ndarray, steps: np.ndarray, terminated: np.ndarray) -> Episodes:
+    def _pack(self, rows: Steps, last: np.ndarray, steps: np.ndarray, terminated: np.ndarray) -> Episodes:
         offsets, sources = offsets_of(steps + 1), concatenated_ranges(last - steps + 1, steps + 1)
         finals = offsets[1:] - 1
         sources[finals] = last if "next_obs" in rows else last + ~terminated
@@ -142,7 +142,7 @@ class Assembler:
         if tally["final rows"]:
             notes.append(
                 "The data has no next observations, so the last row of a truncated episode serves only as its final "
-                f"observation. Rows whose action and reward are therefore not used: {tally['final rows']:,}."
+                f"observation. Steps whose action and reward are therefore not used: {tally['final rows']:,}."
                 + (f" Episodes that this leaves without a step: {tally['stepless']:,}." if tally["stepless"] else "")
             )
         if tally["shifted"]:
@@ -167,15 +167,15 @@ class Assembler:
         return note if self._time_limit else f"{note} If there was one, pass env.id or dataset.time_limit."
 
 
-def _flagged(rows: Rows) -> np.ndarray:
+def _flagged(rows: Steps) -> np.ndarray:
     return np.logical_or.reduce([np.zeros(len(rows["file"]), bool), *(rows[flag] for flag in FLAGS if flag in rows)])
 
 
-def _one_flag(rows: Rows) -> bool:
+def _one_flag(rows: Steps) -> bool:
     return [flag for flag in FLAGS if flag in rows] in (["terminated"], ["done"])
 
 
-def _leads_on(rows: Rows, earlier: np.ndarray | slice, later: np.ndarray | slice) -> np.ndarray:
+def _leads_on(rows: Steps, earlier: np.ndarray | slice, later: np.ndarray | slice) -> np.ndarray:
     """Whether the next observation of each earlier row is the observation of its later one, up to rounding."""
 
     def same(next_obs: np.ndarray, obs: np.ndarray) -> np.ndarray:

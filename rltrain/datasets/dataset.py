@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rltrain.config.dataset import DatasetConfig
-from rltrain.config.fields import check_ranges
-from rltrain.datasets.assembly import Assembler, Rows, select
+from rltrain.datasets.assembly import Assembler, Steps, select
 from rltrain.datasets.checks import Checker, shapes
 from rltrain.datasets.columns import Layout
 from rltrain.datasets.files import abridged, naming_damage, open_tables
@@ -19,6 +18,7 @@ from rltrain.datasets.summary import Summary
 from rltrain.datasets.table import BLOCK_BYTES, Block, Table
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError
+from rltrain.support.fields import check_ranges
 from rltrain.trees import Tree, leaves, tree_map
 
 if TYPE_CHECKING:
@@ -90,10 +90,10 @@ class Dataset:
     def _pieces(self, assembler: Assembler) -> Iterator[Episodes]:
         return filter(len, map(assembler.assemble, self._whole_episodes(assembler)))
 
-    def _whole_episodes(self, assembler: Assembler) -> Iterator[Rows]:
+    def _whole_episodes(self, assembler: Assembler) -> Iterator[Steps]:
         numbers = _EpisodeNumbers()
         last_places = functools.lru_cache(1)(lambda file: self._last_places(file, numbers))
-        pending: list[Rows] = []
+        pending: list[Steps] = []
         fresh_bytes = held_bytes = 0
         for incoming in self._rows(numbers):
             if pending and pending[0].keys() != incoming.keys():
@@ -117,7 +117,7 @@ class Dataset:
         if pending:
             yield _drained(pending)
 
-    def _rows(self, numbers: "_EpisodeNumbers") -> Iterator[Rows]:
+    def _rows(self, numbers: "_EpisodeNumbers") -> Iterator[Steps]:
         expected = None
         for file, (table, layout) in enumerate(zip(self._tables, self._layouts, strict=True)):
             for block in _blocks(table, layout.names, layout.labels):
@@ -160,11 +160,11 @@ def _blocks(table: Table, names: Sequence[str], labels: Sequence[str]) -> Iterat
         yield from (block for block in table.blocks(names, labels) if len(block.places))
 
 
-def _bytes(rows: Rows) -> int:
+def _bytes(rows: Steps) -> int:
     return sum(leaf.nbytes for leaf in leaves(rows))
 
 
-def _drained(parts: list[Rows]) -> Rows:
+def _drained(parts: list[Steps]) -> Steps:
     """The parts end to end. The list is emptied, which frees them."""
     rows = tree_map(lambda *arrays: np.concatenate(arrays), *parts)
     parts.clear()

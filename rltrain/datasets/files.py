@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rltrain.config.dataset import DatasetConfig, minari_root
+from rltrain.config.registry import Registry
 from rltrain.datasets.table import Table
 from rltrain.errors import UserError
-from rltrain.imports import import_object
-from rltrain.registry import Registry
+from rltrain.support.imports import import_object
 
 
 def open_tables(config: DatasetConfig, plugins: Sequence[str]) -> list[Table]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rltrain.episodes.values import at, filled_like, same, snapshot, stack
+from rltrain.episodes.views import follows_observations
 from rltrain.trees import Tree
-from rltrain.views import follows_observations
 
 Row = dict[str, Any]
 """Items by column name."""

@@ -9,11 +9,11 @@ import numpy as np
 
 from rltrain.episodes.chunk import Chunk
 from rltrain.episodes.multi_agent import MultiAgentEpisode
-from rltrain.episodes.packing import Block, block_of, id_array, joined_columns, offsets_of, unpacked
+from rltrain.episodes.packing import Stretch, id_array, joined_columns, offsets_of, stretch_of, unpacked
 from rltrain.episodes.single_agent import SingleAgentEpisode
 from rltrain.episodes.values import object_array
+from rltrain.episodes.views import ABSENT, PRESENT, Gather, View, follows_observations, take
 from rltrain.trees import Tree
-from rltrain.views import ABSENT, PRESENT, Gather, View, follows_observations, take
 
 DEFAULT_POLICY = "default"
 _CHUNK_FIELDS = ("lookback", "ids", "t_started", "terminated", "truncated", "agents", "game_notes")
@@ -59,11 +59,11 @@ class Episodes:
     ) -> "Episodes":
         """Copy episodes into the layout, lookback included. A game gives one chunk per agent (among `agents`)."""
         views, notes = unpacked(episodes, agents)
-        blocks = [block_of(view.chunk) for view in views]
+        stretches = [stretch_of(view.chunk) for view in views]
         agent_ids = [view.agent_id for view in views]
         return cls(
-            columns=joined_columns(blocks),
-            offsets=offsets_of([block.rows for block in blocks]),
+            columns=joined_columns(stretches),
+            offsets=offsets_of([stretch.rows for stretch in stretches]),
             lookback=np.array([view.chunk.lookback for view in views], np.int64),
             ids=id_array([view.id_ for view in views]),
             t_started=np.array([view.t_started for view in views], np.int64),
@@ -91,9 +91,9 @@ class Episodes:
             pairs = zip(parts, arrays, strict=True)
             return np.concatenate([np.full(len(part), None) if array is None else array for part, array in pairs])
 
-        blocks = [Block(part.columns, int(part.offsets[-1]), part.offsets[-1] > len(part)) for part in parts]
+        stretches = [Stretch(part.columns, int(part.offsets[-1]), part.offsets[-1] > len(part)) for part in parts]
         return cls(
-            columns=joined_columns(blocks),
+            columns=joined_columns(stretches),
             offsets=offsets_of(np.concatenate([np.diff(part.offsets) for part in parts])),
             policy=parts[0].policy,
             **{field: joined(field) for field in _CHUNK_FIELDS},

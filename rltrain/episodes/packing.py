@@ -9,11 +9,11 @@ from rltrain.episodes.chunk import Chunk
 from rltrain.episodes.multi_agent import MultiAgentEpisode
 from rltrain.episodes.single_agent import SingleAgentEpisode
 from rltrain.episodes.values import object_array
+from rltrain.episodes.views import follows_observations
 from rltrain.trees import Tree, tree_map
-from rltrain.views import follows_observations
 
 
-class Block(NamedTuple):
+class Stretch(NamedTuple):
     """Consecutive rows of the result. A column may stop short of the last row, which is then padded."""
 
     columns: dict[str, Tree]
@@ -38,16 +38,16 @@ def unpacked(
         for agent, view in episode.agent_episodes.items():
             if agents is None or agent in agents:
                 views.append(view)
-                notes.append((timeline, episode.seats[agent].notes(episode.timeline)))
+                notes.append((timeline, episode.players[agent].notes(episode.timeline)))
     return views, notes
 
 
-def block_of(chunk: Chunk) -> Block:
+def stretch_of(chunk: Chunk) -> Stretch:
     columns = {name: chunk.arrays(name) for name in chunk.columns}
     infos = columns.pop("infos", ())
     if any(not isinstance(info, dict) or info for info in infos):
         columns["infos"] = object_array(infos)
-    return Block(columns, chunk.last - chunk.first + 1, chunk.stores_steps)
+    return Stretch(columns, chunk.last - chunk.first + 1, chunk.stores_steps)
 
 
 def offsets_of(row_counts: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -60,20 +60,22 @@ def id_array(ids: Sequence[Hashable]) -> np.ndarray:
     return object_array(ids)
 
 
-def joined_columns(blocks: Sequence[Block]) -> dict[str, Tree]:
-    if not blocks:
+def joined_columns(stretches: Sequence[Stretch]) -> dict[str, Tree]:
+    if not stretches:
         return {name: np.zeros(0, np.float32) for name in ("obs", "actions", "rewards")}
-    *starts, rows = offsets_of([block.rows for block in blocks]).tolist()
-    placed = list(zip(starts, blocks, strict=True))
-    # A block of bare observations says nothing about the columns of steps, or about their shapes.
-    with_steps = [(start, block) for start, block in placed if block.stores_steps] or placed[:1]
+    *starts, rows = offsets_of([stretch.rows for stretch in stretches]).tolist()
+    placed = list(zip(starts, stretches, strict=True))
+    # A stretch of bare observations says nothing about the columns of steps, or about their shapes.
+    with_steps = [(start, stretch) for start, stretch in placed if stretch.stores_steps] or placed[:1]
     columns = {}
-    for name in dict.fromkeys(name for block in blocks for name in block.columns):
+    for name in dict.fromkeys(name for stretch in stretches for name in stretch.columns):
         sources = placed if follows_observations(name) else with_steps
-        pieces = {start: block.columns[name] for start, block in sources if name in block.columns}
+        pieces = {start: stretch.columns[name] for start, stretch in sources if name in stretch.columns}
         if name == "infos":
             pieces |= {
-                start: object_array([{} for _ in range(block.rows)]) for start, block in placed if start not in pieces
+                start: object_array([{} for _ in range(stretch.rows)])
+                for start, stretch in placed
+                if start not in pieces
             }
         if 0 < len(pieces) < len(sources):
             raise ValueError(f"Only some of the episodes have the column '{name}', so they cannot share one layout.")

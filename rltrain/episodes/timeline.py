@@ -1,4 +1,4 @@
-"""The env-time bookkeeping of a multi-agent episode: its clock, its payments and each agent's seat."""
+"""The env-time bookkeeping of a multi-agent episode: its clock, its payments and each agent's player."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable
@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
 from rltrain.episodes.chunk import Chunk, Row
-from rltrain.views import follows_observations
+from rltrain.episodes.views import follows_observations
 
 AgentId: TypeAlias = Hashable
 Flags: TypeAlias = tuple[bool, bool]
@@ -64,9 +64,9 @@ class Timeline:
         exits = {agent: exit_ for agent, exit_ in self.exits.items() if exit_[0] <= stop}
         return Timeline(first, start, stop, lookback, terminated, truncated, exits, self.entry_rewards)
 
-    def end_if_deserted(self, seats: "dict[AgentId, Seat]") -> None:
+    def end_if_deserted(self, players: "dict[AgentId, Player]") -> None:
         """End the game once all who joined have finished: as terminated if any of them terminated."""
-        if seats and all(seat.chunk.done for seat in seats.values()):
+        if players and all(player.chunk.done for player in players.values()):
             self.terminated = any(terminated for _, terminated in self.exits.values())
             self.truncated = not self.terminated
 
@@ -82,7 +82,7 @@ class Timeline:
 
 
 @dataclass(slots=True, eq=False)
-class Seat:
+class Player:
     """One agent in a game: its closed steps, with the column `env_t`, and the step that still hangs."""
 
     chunk: Chunk
@@ -126,13 +126,13 @@ class Seat:
         self.chunk.terminated, self.chunk.truncated = flags
         self.hanging = None
 
-    def window(self, first: int, start_row: int, stop: int) -> "Seat":
-        """The seat from env time `first` as it stood at env time `stop`, with its step 0 at `start_row`."""
+    def window(self, first: int, start_row: int, stop: int) -> "Player":
+        """The player from env time `first` as it stood at env time `stop`, with its step 0 at `start_row`."""
         last = self.latest_row(stop)
         hanging = None
         if self.time(last) < stop:
             hanging = self.hanging if last == self.chunk.last else self.chunk.action_at(last)
-        return Seat(self.chunk.window(self.first_row_from(first), start_row, last), self.payments, hanging)
+        return Player(self.chunk.window(self.first_row_from(first), start_row, last), self.payments, hanging)
 
     def notes(self, timeline: Timeline) -> dict[str, Any]:
         """All that the chunk does not hold, as plain data."""

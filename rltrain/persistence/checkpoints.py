@@ -4,32 +4,18 @@ import contextlib
 import logging
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rltrain.episodes.buffer import StampedRows
 from rltrain.errors import UserError
-from rltrain.persistence import states
-from rltrain.persistence.policy_file import FORMAT_VERSION
+from rltrain.persistence.migrations import VERSION, read_state
+from rltrain.support import states
 
 _SEGMENTS = "__segments__"
 _SEGMENT_BYTES = 2**26
-
-
-@dataclass(frozen=True)
-class StampedRows:
-    """In a state, an array whose rows never change between writes. A checkpoint stores only the new ones.
-
-    It comes back as an iterable of `{"slots": ..., "data": ...}`, to be assigned in order.
-    """
-
-    data: np.ndarray
-    stamps: np.ndarray
-    """The clock's value when each row was written, or -1 for a row that is not in use."""
-    clock: int
-    """Above every stamp so far, and at most any later one."""
 
 
 class Checkpoints:
@@ -46,7 +32,7 @@ class Checkpoints:
         (self._folder / "segments").mkdir(parents=True, exist_ok=True)
         path = self._folder / f"iteration-{iteration:010d}.zip"
         logs: dict[str, dict[str, Any]] = {}
-        states.save(path, self._store_rows(state, "", logs), version=FORMAT_VERSION)
+        states.save(path, self._store_rows(state, "", logs), version=VERSION)
         self._logs, self._segments_of[path] = logs, _names(logs)
         self._prune(path)
 
@@ -56,7 +42,7 @@ class Checkpoints:
         for path in reversed(self.paths()):
             try:
                 self._logs = {}
-                state = self._open_rows(states.load(path, version=FORMAT_VERSION), "", self._logs)
+                state = self._open_rows(read_state(path), "", self._logs)
                 for name in _names(self._logs):
                     self._read_segment(name)
             except states.DamagedFileError as error:
@@ -86,7 +72,7 @@ class Checkpoints:
             part = slots[start : start + size]
             name = f"{uuid.uuid4().hex}.zip"
             rows = {"slots": part, "data": value.data[part]}
-            states.save(self._folder / "segments" / name, rows, version=FORMAT_VERSION)
+            states.save(self._folder / "segments" / name, rows, version=VERSION)
             segments.append({"name": name, "first": int(stamps[start]), "last": int(value.stamps[part[-1]])})
         logs[key] = {"clock": value.clock, _SEGMENTS: segments}
         return logs[key]
@@ -103,7 +89,7 @@ class Checkpoints:
         return (self._read_segment(segment["name"]) for segment in segments)
 
     def _read_segment(self, name: str) -> dict[str, np.ndarray]:
-        return states.load(self._folder / "segments" / Path(name).name, version=FORMAT_VERSION)
+        return states.load(self._folder / "segments" / Path(name).name, version=VERSION)
 
     def _prune(self, newest: Path) -> None:
         # Checkpoints after the newest are damaged ones that a resume passed over.
@@ -120,7 +106,7 @@ class Checkpoints:
         logs: dict[str, dict[str, Any]] = {}
         if path not in self._segments_of:
             with contextlib.suppress(states.DamagedFileError):
-                self._open_rows(states.load(path, version=FORMAT_VERSION), "", logs)
+                self._open_rows(states.load(path, version=VERSION), "", logs)
         return _names(logs)
 
 

@@ -10,15 +10,11 @@ from rltrain.accelerate import Accelerator
 from rltrain.config import typed
 from rltrain.config.schema import Config
 from rltrain.errors import UserError, unknown
-from rltrain.lineup import Agent
-from rltrain.persistence import states
-from rltrain.policy_module import PolicyModule
+from rltrain.persistence.layout import POLICY_FILE
+from rltrain.persistence.migrations import read_state
+from rltrain.policy.lineup import Agent
+from rltrain.policy.module import PolicyModule
 from rltrain.spaces import Spaces, space_from_state, space_to_state
-
-POLICY_FILE = "policy.zip"
-BEST_FILE = "best.zip"
-FORMAT_VERSION = 1
-"""Of policy files, and of checkpoints, which begin with the same entries."""
 
 
 def policy_state(
@@ -56,7 +52,7 @@ class PolicyFile:
         self.path = Path(path) if Path(path).is_file() else Path(path, POLICY_FILE)
         if not self.path.is_file():
             raise UserError(f"There is no {POLICY_FILE} in {path}. Give the folder that training printed at its end.")
-        state = states.load(self.path, version=FORMAT_VERSION)
+        state = read_state(self.path)
         self._policies: dict[str, Any] = state["policies"]
         self.policy_of: dict[Agent, str] = dict(state["policy_of"])
         self.trained: list[str] = state["trained"]

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.config.typed import LOCAL_CODE
-from rltrain.persistence import files
-
-RUN_FILE = "run.json"
+from rltrain.persistence.layout import RUN_FILE
+from rltrain.support import files
 
 
 def record(directory: Path, config: dict[str, Any], overrides: Sequence[str], sweep: str | None) -> dict[str, Any]:

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 import yaml
 
+from rltrain.config.registry import SINGLE_KINDS
 from rltrain.errors import UserError
-from rltrain.persistence.files import CONFIG_FILE, RESULT_FILE
-from rltrain.persistence.provenance import RUN_FILE
-from rltrain.registry import SINGLE_KINDS
+from rltrain.persistence.layout import CONFIG_FILE, RESULT_FILE, RUN_FILE
 from rltrain.trees import flattened
 
 _POINTS = 200  # of a curve: about all that a chart can show
@@ -64,6 +63,7 @@ def _run_folders(path: Path) -> Iterator[Path]:
 
 def _read(folder: Path) -> LoggedRun:
     config = yaml.load((folder / CONFIG_FILE).read_text(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    config.pop("format_version", None)
     lines = json.loads((folder / RUN_FILE).read_text())["overrides"]
     overrides = {key.lstrip("+"): value for key, _, value in (line.partition("=") for line in lines)}
     settings = flattened(config) | {"connector": list(config["connector"]), "callback": list(config["callback"])}

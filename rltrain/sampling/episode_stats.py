@@ -7,8 +7,8 @@ import numpy as np
 
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError, unknown
-from rltrain.metrics import LABELS
-from rltrain.sampling.tape import Plan
+from rltrain.sampling.summaries import LABELS
+from rltrain.sampling.tape import CutPlan
 from rltrain.trees import flattened
 
 _REDUCTIONS = ("last", "sum", "mean")
@@ -41,7 +41,7 @@ class EpisodeStats:
         self._carried = {"return": np.zeros(slots)}
         self._carried |= {f"{part} {key}": np.zeros(slots) for key in metrics for part in ("total", "count")}
 
-    def add(self, episodes: Episodes, plan: Plan) -> dict[str, np.ndarray] | None:
+    def add(self, episodes: Episodes, plan: CutPlan) -> dict[str, np.ndarray] | None:
         """Take the columns `metric.<key>` out of the chunks, and return the episodes that ended, if any did."""
         returns = self._carry("return", _chunk_sums(episodes.columns["rewards"], plan), plan)
         values = {key: self._reduce(key, episodes.columns.pop(f"metric.{key}"), plan) for key in self._metrics}
@@ -56,7 +56,7 @@ class EpisodeStats:
         closed = plan.closed[np.argsort(plan.rows[plan.offsets[plan.closed + 1] - 1])]
         return {name: column[closed] for name, column in results.items()}
 
-    def _reduce(self, key: str, column: np.ndarray, plan: Plan) -> np.ndarray:
+    def _reduce(self, key: str, column: np.ndarray, plan: CutPlan) -> np.ndarray:
         # A step's info comes with the observation after it.
         values = np.append(column[1:], np.nan)
         known = ~np.isnan(values)
@@ -70,7 +70,7 @@ class EpisodeStats:
         totals = totals / np.maximum(counts, 1) if self._metrics[key] == "mean" else totals
         return totals if self._metrics[key] == "sum" else np.where(counts > 0, totals, np.nan)
 
-    def _carry(self, name: str, values: np.ndarray, plan: Plan, add: np.ndarray | None = None) -> np.ndarray:
+    def _carry(self, name: str, values: np.ndarray, plan: CutPlan, add: np.ndarray | None = None) -> np.ndarray:
         """Add what each slot's first chunk inherits, and keep what its last chunk leaves open."""
         carried = self._carried[name]
         totals = values + carried[plan.slots] * (plan.opens_slot if add is None else plan.opens_slot & add)
@@ -85,5 +85,5 @@ class EpisodeStats:
         self._carried = dict(state)
 
 
-def _chunk_sums(column: np.ndarray, plan: Plan) -> np.ndarray:
+def _chunk_sums(column: np.ndarray, plan: CutPlan) -> np.ndarray:
     return np.add.reduceat(column, plan.bounds, dtype=np.float64)[::2]

@@ -4,25 +4,23 @@ import copy
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rltrain.accelerate import Accelerator
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import NonFiniteError, UserError
-from rltrain.lineup import Agent, Seat
-from rltrain.policy_module import PolicyModule
+from rltrain.policy.actor import Actor
+from rltrain.policy.lineup import Agent, Seat
+from rltrain.policy.module import PolicyModule
 from rltrain.protocols import Arrivals
-from rltrain.sampling.actor import Actor
 from rltrain.sampling.episode_stats import EpisodeStats, info_metrics, read_info
+from rltrain.sampling.settings import SamplerSettings
 from rltrain.sampling.tape import Tape
-from rltrain.seeding import derive_seed
 from rltrain.spaces import split_mask
+from rltrain.support.seeding import derive_seed
 from rltrain.trees import Tree, all_finite, assign, leaves, tree_map
-
-if TYPE_CHECKING:
-    from rltrain.sampling.sampler import SamplerSettings
 
 
 class Lane:
@@ -30,7 +28,7 @@ class Lane:
         self,
         module: PolicyModule,
         seats: Sequence[Seat],
-        settings: "SamplerSettings",
+        settings: SamplerSettings,
         accelerator: Accelerator,
         *,
         agents: Sequence[Agent],

@@ -2,31 +2,16 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from rltrain.accelerate import Accelerator
-from rltrain.lineup import Lineup
-from rltrain.policy_module import PolicyModule
+from rltrain.policy.lineup import Lineup
+from rltrain.policy.module import PolicyModule
 from rltrain.protocols import EnvRequest, EnvSource, Sample
 from rltrain.sampling.episode_stats import info_metrics
 from rltrain.sampling.lane import Lane
-from rltrain.seeding import derive_seed
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplerSettings:
-    num_envs: int
-    explore: bool = True
-    horizon: int | None = None
-    soft_horizon: bool = False
-    no_done_at_end: bool = False
-    info_metrics: Mapping[str, Any] = field(default_factory=dict)
-    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    stream: int = 0
-    """Samplers that feed one buffer need different streams, which keeps their episode ids apart."""
-    first_env: int = 0
-    """The number of this sampler's first env among all the run's."""
+from rltrain.sampling.settings import SamplerSettings
+from rltrain.support.seeding import derive_seed
 
 
 class Sampler:

@@ -33,7 +33,7 @@ class Tape:
         self._lookback, self._soft_horizon = lookback, soft_horizon
         self._ids = first_id + np.arange(slots)
         self._times = np.zeros(slots, np.int64)
-        self._plan: tuple[object, Plan] | None = None
+        self._plan: tuple[object, CutPlan] | None = None
 
     def append(self, arrivals: Arrivals) -> None:
         rows = self.newest = slice(self.size, self.size + len(arrivals.slots))
@@ -46,7 +46,7 @@ class Tape:
         marks["terminated"][rows] = arrivals.terminated
         marks["truncated"][rows] = arrivals.truncated
 
-    def cut(self, policy: str) -> tuple[Episodes, "Plan"]:
+    def cut(self, policy: str) -> tuple[Episodes, "CutPlan"]:
         """The steps since the last cut, in new arrays. What open episodes still need moves to the tape's start."""
         plan = self._current_plan()
         columns = {}
@@ -71,14 +71,14 @@ class Tape:
             self.marks[name][: self.size] = values
         return episodes, plan
 
-    def _current_plan(self) -> "Plan":
+    def _current_plan(self) -> "CutPlan":
         # Short fragments mostly have the shape of the one before, and planning would cost more than stepping.
         marks = {name: values[: self.size] for name, values in self.marks.items()}
         phases = self._times % self._soft_horizon if self._soft_horizon else None
         key = (self.newest, phases is None or phases.tobytes(), [values.tobytes() for values in marks.values()])
         if self._plan is None or self._plan[0] != key:
             phases = np.zeros_like(self._times) if phases is None else phases
-            self._plan = key, Plan(marks, self.newest, self._lookback, phases, self._soft_horizon or _NO_HORIZON)
+            self._plan = key, CutPlan(marks, self.newest, self._lookback, phases, self._soft_horizon or _NO_HORIZON)
         return self._plan[1]
 
     def _reserve(self, capacity: int) -> None:
@@ -124,7 +124,7 @@ def _take_then_keep(column: Tree, rows: np.ndarray, kept: np.ndarray) -> Tree:
     return taken
 
 
-class Plan:
+class CutPlan:
     """Where the chunks lie on a tape. A *run* is one slot's rows of one episode; soft horizons split it into chunks.
 
     `phases` is each slot's time modulo the soft horizon.

@@ -12,7 +12,8 @@ from typing import Any
 import filelock
 
 from rltrain.errors import UserError
-from rltrain.persistence import files
+from rltrain.persistence.layout import RESULT_FILE
+from rltrain.support import files
 
 SWEEP_FILE = "sweep.json"
 FORMAT_VERSION = 1
@@ -48,6 +49,8 @@ class Plan:
     """Whether the jobs' settings depend on earlier jobs' results."""
     changes: list[str] = field(default_factory=list)
     """What `rltrain resume` has laid over every job."""
+    config_version: int = 1
+    """Of the rltrain that launched it, whose defaults all of its jobs keep."""
 
 
 @dataclass
@@ -95,7 +98,7 @@ class SweepFolder:
         _write(self._jobs / f"{job.number}.json", job)
 
     def result(self, job: JobRecord) -> dict[str, Any] | None:
-        path = self.path / job.folder / files.RESULT_FILE
+        path = self.path / job.folder / RESULT_FILE
         return json.loads(path.read_text()) if path.exists() else None
 
     def lock(self, name: int | str) -> filelock.BaseFileLock:

@@ -13,10 +13,13 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from rltrain.config import typed
+from rltrain.config import compose, typed
 from rltrain.config.overriding import with_overrides
+from rltrain.config.registry import KINDS
+from rltrain.config.schema import Config
 from rltrain.errors import UserError, unknown
-from rltrain.persistence.files import CONFIG_FILE
+from rltrain.persistence.layout import CONFIG_FILE
+from rltrain.persistence.migrations import VERSION
 from rltrain.sweeps.folder import JobRecord, Objective, Plan, SweepFolder
 
 _log = logging.getLogger("rltrain")
@@ -64,18 +67,31 @@ def _train(composed: DictConfig, job: JobRecord, sweep: SweepFolder, plan: Plan)
     if not plan.changes and (result := sweep.result(job)):
         return result
     with _requeue_after_saving() as requeue_is_due:
-        from rltrain import training
         from rltrain.sweeps.stopping import StopWhen
+        from rltrain.training import launch
 
         callbacks = [StopWhen(lambda: requeue_is_due() or sweep.stop_flag.exists())]
         _log.info("Job %d: %s", job.number, " ".join(job.overrides))
         if (directory / CONFIG_FILE).exists():
-            return training.resume(directory, plan.changes, callbacks=callbacks).metrics
-        config = typed.from_composed(composed)
-        config = with_overrides(typed.to_dict(config), plan.changes) if plan.changes else config
+            return launch.resume(directory, plan.changes, callbacks=callbacks).metrics
+        config = (plan.config_version < VERSION and _like_an_earlier_job(job, sweep)) or typed.from_composed(composed)
+        config = with_overrides(typed.to_dict(config), plan.changes, config.unset) if plan.changes else config
         config = dataclasses.replace(config, threads=config.threads or 1)
         overrides = job.overrides + plan.changes
-        return training.start(config, directory, overrides=overrides, sweep=plan.name, callbacks=callbacks).metrics
+        return launch.start(config, directory, overrides=overrides, sweep=plan.name, callbacks=callbacks).metrics
+
+
+def _like_an_earlier_job(job: JobRecord, sweep: SweepFolder) -> Config | None:
+    """The defaults have changed since the launch, and the jobs must still differ by their overrides alone."""
+    from rltrain.persistence.saved_run import SavedRun
+
+    for other in sweep.jobs():
+        differing = [override for override in job.overrides if override not in other.overrides]
+        selects = {compose.parse(override).key_or_group for override in differing} & {*KINDS, "experiment"}
+        if not selects and (sweep.path / other.folder / CONFIG_FILE).exists():
+            return SavedRun(sweep.path / other.folder, differing).config
+    _log.warning("No job like job %d ran before rltrain was upgraded, so it has today's defaults.", job.number)
+    return None
 
 
 def _objective(result: dict[str, Any], sweep: SweepFolder, plan: Plan) -> float | None:

@@ -16,7 +16,8 @@ from omegaconf import DictConfig
 
 from rltrain.config import compose
 from rltrain.errors import UserError
-from rltrain.signals import leave, on_stop_signals
+from rltrain.persistence.migrations import VERSION
+from rltrain.support.signals import leave, on_stop_signals
 from rltrain.sweeps import backends, table
 from rltrain.sweeps.folder import Objective, Plan, SweepFolder
 
@@ -65,7 +66,8 @@ def launched(config: DictConfig, arguments: list[str], resumed: Plan | None) -> 
 
 
 def _plan(config: DictConfig, arguments: list[str], resumed: Plan | None) -> Plan:
-    plan = resumed or Plan(f"{time.strftime('%Y-%m-%d-%H-%M-%S')}-{uuid.uuid4().hex[:4]}", arguments, os.getcwd())
+    name = f"{time.strftime('%Y-%m-%d-%H-%M-%S')}-{uuid.uuid4().hex[:4]}"
+    plan = resumed or Plan(name, arguments, os.getcwd(), config_version=VERSION)
     objective = plan.objective or str(config.objective)
     for override in map(compose.parse, config.hydra.overrides.task):
         if override.key_or_group == "objective" and override.is_sweep_override():

@@ -4,8 +4,8 @@ import signal
 import time
 from collections.abc import Callable
 
-from rltrain.protocols import Callback
-from rltrain.run import Run
+from rltrain.training.callbacks import Callback
+from rltrain.training.run import Run
 
 _POLL_SECONDS = 0.2  # an iteration can be a single env step, and the question may go to a network disk
 

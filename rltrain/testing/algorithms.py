@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from rltrain.connectors import zero_unless
-from rltrain.protocols import Callback
-from rltrain.run import Run
+from rltrain.policy.connectors import zero_unless
 from rltrain.testing.networks import check_acting
 from rltrain.testing.probe import ACTION_KINDS
 from rltrain.testing.trial import configured, expect, same, trial
+from rltrain.training.callbacks import Callback
+from rltrain.training.run import Run
 
 
 def check_algorithm(name: str, overrides: Sequence[str] = ()) -> None:
@@ -22,11 +22,11 @@ def check_algorithm(name: str, overrides: Sequence[str] = ()) -> None:
     kinds = [kind for kind in ACTION_KINDS if declared is None or kind in declared]
     expect(kinds, f"This check has envs for {' and '.join(ACTION_KINDS)} actions, and {name} takes neither.")
     for kind in kinds:
-        with trial([*overrides, f"env.kwargs.actions='{kind}'"], watch=_Watch()) as run:
+        with trial([*overrides, f"env.kwargs.actions='{kind}'"], watch=_LearningWatch()) as run:
             check_acting(run)
 
 
-class _Watch(Callback):
+class _LearningWatch(Callback):
     def on_start(self, run: Run) -> None:
         (self._learner,) = run.learners.values()
         self._initial = tuple(weight.detach().clone() for weight in self._learner.module.parameters())

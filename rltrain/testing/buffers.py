@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rltrain.episodes.buffer import Batch, BatchSpec, Buffer
 from rltrain.episodes.columnar import Episodes
 from rltrain.episodes.single_agent import SingleAgentEpisode
-from rltrain.persistence import states
-from rltrain.protocols import Batch, Buffer
+from rltrain.episodes.views import View
+from rltrain.support import states
 from rltrain.testing import probe
 from rltrain.testing.trial import configured, expect, same
 from rltrain.trees import tree_map
-from rltrain.views import BatchSpec, View
 
 _VIEWS = {"obs": View("obs"), "frames": View("obs", "-1:0")}
 _SPEC = BatchSpec(batch_size=8, gamma=0.9, views=_VIEWS)

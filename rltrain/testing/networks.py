@@ -9,10 +9,11 @@ import torch
 
 from rltrain.accelerate import Accelerator
 from rltrain.episodes.columnar import Episodes
-from rltrain.networks import Memory
-from rltrain.policy_module import PolicyModule
-from rltrain.sampling.sampler import Sampler, SamplerSettings
-from rltrain.saved_run import SavedRun
+from rltrain.persistence.saved_run import SavedRun
+from rltrain.policy.module import PolicyModule
+from rltrain.policy.networks import Memory
+from rltrain.sampling.sampler import Sampler
+from rltrain.sampling.settings import SamplerSettings
 from rltrain.spaces import zeros
 from rltrain.testing.trial import configured, expect, same, small, trial
 from rltrain.trees import blank_rows, tree_map

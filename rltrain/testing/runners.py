@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from rltrain.episodes.columnar import Episodes
-from rltrain.protocols import Callback, EpisodeResult
-from rltrain.run import Run
 from rltrain.testing import probe
 from rltrain.testing.trial import expect, same, trial
+from rltrain.training.callbacks import Callback, EpisodeResult
+from rltrain.training.run import Run
 
 
 def check_runner(name: str, overrides: Sequence[str] = ()) -> None:
     """It hands over each env step once and in order, counts right, leaves its arrays alone, and resumes exactly."""
-    with trial([f"runner={name}", *overrides], watch=_Watch()):
+    with trial([f"runner={name}", *overrides], watch=_SamplingWatch()):
         pass
 
 
-class _Watch(Callback):
+class _SamplingWatch(Callback):
     def __init__(self) -> None:
         super().__init__()
         self._handed: list[tuple[dict[str, Any], dict[str, Any]]] = []

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from rltrain import training
 from rltrain.config import compose, typed
 from rltrain.config.schema import Config
-from rltrain.protocols import Callback
-from rltrain.run import Run
-from rltrain.saved_run import SavedRun
+from rltrain.persistence.saved_run import SavedRun
 from rltrain.testing.probe import Probe
+from rltrain.training import launch
+from rltrain.training.callbacks import Callback
+from rltrain.training.run import Run
 from rltrain.trees import Tree, leaves, tree_map
 
 _BASE = [f"env.id={Probe.__module__}:Probe", "compile=false", "threads=1", "logger=[]", "eval.episodes=1"]
@@ -47,7 +47,7 @@ def small(overrides: Sequence[str]) -> list[str]:
     """With small fragments and batches, where the selected parts have such settings and the caller left them."""
     config = configured(overrides)
     sizes = {"runner.num_envs": 2, "runner.fragment_length": 32, "algorithm.batch_size": 64}
-    known = [key for key in sizes if hasattr(getattr(config, key.split(".")[0]).config, key.split(".")[1])]
+    known = [key for key in sizes if config.value(key) is not None]
     return [*(f"{key}={sizes[key]}" for key in known), *overrides]
 
 
@@ -65,7 +65,7 @@ class _Script(Callback):
     def on_iteration_end(self, run: Run) -> None:
         self._iterations += run.updates > 0
         if self._kills and self._iterations == _LEARNING_ITERATIONS // 2:
-            run.config.checkpoint.every_seconds = 0
+            run.checkpoint()
         elif self._kills and self._iterations > _LEARNING_ITERATIONS // 2:
             raise _KilledError
         elif self._iterations == _LEARNING_ITERATIONS:
@@ -84,15 +84,15 @@ def trial(overrides: Sequence[str], *, watch: Callback | None = None) -> Iterato
     settings = [*_BASE, f"stop.env_steps={_MOST_STEPS}", *small(overrides)]
     with tempfile.TemporaryDirectory() as root:
 
-        def train(name: str, *callbacks: Callback) -> training.Result:
+        def train(name: str, *callbacks: Callback) -> launch.Result:
             folder = QuotedString(str(Path(root, name)), Quote.single).with_quotes()
-            return training.train([*settings, f"hydra.run.dir={folder}"], callbacks=callbacks)
+            return launch.train([*settings, f"hydra.run.dir={folder}"], callbacks=callbacks)
 
         result = train("whole", _Script(), *([watch] if watch else []))
         expect(result.updates, f"There was no update in {result.env_steps} env steps.")
         with contextlib.suppress(_KilledError):
             train("killed", _Script(kills=True))
-        training.resume(Path(root, "killed"), callbacks=[_Script()])
+        launch.resume(Path(root, "killed"), callbacks=[_Script()])
         whole, resumed = SavedRun(Path(root, "whole")), SavedRun(Path(root, "killed"))
         expect(
             same(_tensors(whole), _tensors(resumed)),

@@ -106,6 +106,8 @@ if __name__ == "__main__":
         store_manual(checkout)
         # Where they were made is no part of the test, and the tests unpack them elsewhere.
         for path in (*Path().rglob("*.yaml"), *Path().rglob("*.json")):
-            path.unlink() if path.name == "multirun.yaml" else path.write_text(path.read_text().replace(folder, "/gone"))
+            path.unlink() if path.name == "multirun.yaml" else path.write_text(
+                path.read_text().replace(folder, "/gone")
+            )
         with tarfile.open(target, "w:xz") as archive:
             archive.add(".", filter=lambda entry: entry.replace(uid=0, gid=0, uname="", gname="", deep=False))

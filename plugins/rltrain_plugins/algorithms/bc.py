@@ -4,50 +4,39 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from rltrain import Adam, Algorithm, AlgorithmSetup, Batch, Buffer, Loss, Observations, Phase, masked_mean, setting
-from rltrain.distributions import ActionHead, Distribution
-from rltrain.hyperparameters import SCHEDULES
-from rltrain_plugins.algorithms.replay import ReplayConfig, paced_batches
+from rltrain import (
+    Algorithm,
+    AlgorithmSetup,
+    Batch,
+    Buffer,
+    Loss,
+    Observations,
+    Phase,
+)
+from rltrain_plugins.algorithms.cloning import Clone, CloningConfig
+from rltrain_plugins.algorithms.replay import paced_batches
 
 
 @dataclass(kw_only=True)
-class BCConfig(ReplayConfig):
-    learning_starts: int = setting(0, "Steps to sample before the first update", at_least=0)
-    lr: float = setting(1e-3, "Adam's learning rate for the policy", at_least=0)
-    lr_schedule: str = setting("cosine", "How lr falls to 0 over the budget", choices=tuple(SCHEDULES))
-    max_grad_norm: float | None = setting(None, "Clip each gradient to this norm", above=0)
-
-
-class Actor(nn.Module):
-    """A policy for any action space. Its Gaussians are not squashed, so an action on a bound is like any other."""
-
-    def __init__(self, setup: AlgorithmSetup) -> None:
-        super().__init__()
-        self.head = ActionHead(setup.action_space)
-        self.network = setup.network("actor", self.head.width)
-
-    def forward(self, obs: Observations) -> Distribution:
-        return self.head(self.network(obs), obs.action_mask)
+class BCConfig(CloningConfig):
+    pass
 
 
 class BC(Algorithm):
     def __init__(self, config: BCConfig, setup: AlgorithmSetup) -> None:
         super().__init__()
         self.config, self.setup = config, setup
-        self.actor = Actor(setup)
+        self.actor = Clone(setup)
         self.noise_width, self.updates_per_step = self.actor.head.noise_width, config.replay_ratio
-        lr = setup.hyperparameter("lr", config.lr, config.lr_schedule)
-        optimizer = Adam(self.actor.parameters(), lr=lr, max_grad_norm=config.max_grad_norm)
-        self.step = setup.fuse(*self.phases(Phase("actor", self.actor_loss, [optimizer])))
+        self.step = setup.fuse(*self.phases(Phase("actor", self.actor_loss, [self.actor.optimizer(config, setup)])))
 
     def phases(self, actor: Phase) -> list[Phase]:
         return [actor]
 
     def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
-        policy = self.actor(obs)
-        return {"actions": policy.mode() if noise is None else policy.sample(noise)}
+        return {"actions": self.actor.actions(obs, noise)}
 
     def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
         return paced_batches(self.config, self.setup, buffer, fresh_steps)
@@ -56,6 +45,4 @@ class BC(Algorithm):
         return self.cloning_loss(batch, batch["weights"])
 
     def cloning_loss(self, batch: Batch, weights: Tensor) -> Loss:
-        """-mean(weight * log pi(a|s))."""
-        log_prob, mask = self.actor(batch["obs"]).log_prob(batch["actions"]), batch["mask"]
-        return Loss(-masked_mean(weights * log_prob, mask), {"log_prob": masked_mean(log_prob, mask)})
+        return self.actor.loss(batch, weights)

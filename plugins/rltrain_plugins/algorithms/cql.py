@@ -1,23 +1,54 @@
 """Conservative Q-learning: SAC or DQN, with a penalty on the values of actions outside the data; Kumar et al. 2020."""
 
+import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
-from rltrain import Adam, Algorithm, AlgorithmSetup, Batch, Loss, Phase, UserError, masked_mean, setting
+from rltrain import (
+    SCHEDULES,
+    Adam,
+    Algorithm,
+    AlgorithmSetup,
+    Batch,
+    Buffer,
+    Loss,
+    Observations,
+    Phase,
+    Target,
+    UserError,
+    masked_mean,
+    setting,
+)
 from rltrain.distributions import SquashedGaussian, masked, signed_uniform
-from rltrain.hyperparameters import SCHEDULES
-from rltrain_plugins.algorithms.dqn import DQN, DQNConfig, at_actions
-from rltrain_plugins.algorithms.sac import SAC, SACConfig
+from rltrain_plugins.algorithms.critics import (
+    Critics,
+    QNetwork,
+    at_actions,
+    critics_loss,
+    epsilon_greedy,
+    q_learning_loss,
+)
+from rltrain_plugins.algorithms.replay import paced_batches
+from rltrain_plugins.algorithms.soft import (
+    SoftConfig,
+    soft_actions,
+    soft_expectations,
+    soft_optimizer,
+    target_entropy,
+    temperature_loss,
+)
 
 _LARGEST_MULTIPLIER = 1e6
 
 
 @dataclass(kw_only=True)
-class CQLConfig(SACConfig):
+class CQLConfig(SoftConfig):
     """Discrete actions have one Q-network, which `critic_lr` trains, and no actor, temperature or warm-up."""
 
     learning_starts: int = setting(0, "Steps to sample before the first update", at_least=0)
@@ -44,23 +75,42 @@ def conservative_gap(scores: Tensor, logged_q: Tensor, mask: Tensor, temperature
     return masked_mean(temperature * (scores / temperature).logsumexp(0) - logged_q, mask)
 
 
-class ContinuousCQL(SAC):
-    config: CQLConfig
+class ContinuousCQL(Algorithm):
+    """Its networks have the names of SAC's, which can therefore start from them."""
+
     cloning: Tensor
 
-    def phases(self) -> list[Phase]:
-        self.rows_per_step = 1 + 3 * self.config.num_actions
-        self.min_q_weight = self.setup.hyperparameter("min_q_weight", self.config.min_q_weight)
+    def __init__(self, config: CQLConfig, setup: AlgorithmSetup) -> None:
+        super().__init__()
+        self.config, self.setup = config, setup
+        self.noise_width = math.prod(setup.action_space.shape or ())
+        self.updates_per_step, self.rows_per_step = config.replay_ratio, 1 + 3 * config.num_actions
+        self.actor = setup.network("actor", 2 * self.noise_width)
+        self.critics = Critics(setup, 2 if config.twin_q else 1)
+        self.targets = Target(self.critics)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(config.initial_alpha)))
+        self.tau = setup.hyperparameter("tau", config.tau)
+        self.min_q_weight = setup.hyperparameter("min_q_weight", config.min_q_weight)
         self.register_buffer("cloning", torch.tensor(False), persistent=False)
-        critic = [self.optimizer("critic", self.critics.parameters())]
+        self.step = setup.fuse(*self.phases())
+
+    def phases(self) -> list[Phase]:
+        optimizer = functools.partial(soft_optimizer, self.config, self.setup)
+        critic = [optimizer("critic", self.critics.parameters())]
         if self.config.lagrangian:
             self.log_multiplier = nn.Parameter(torch.zeros(()))
             critic.append(Adam([self.log_multiplier], lr=critic[0].lr))
         return [
-            Phase("alpha", self.alpha_loss, [self.optimizer("alpha", [self.log_alpha])]),
-            Phase("actor", self.actor_loss, [self.optimizer("actor", self.actor.parameters())]),
+            Phase("alpha", self.alpha_loss, [optimizer("alpha", [self.log_alpha])]),
+            Phase("actor", self.actor_loss, [optimizer("actor", self.actor.parameters())]),
             Phase("critic", self.critic_loss, critic, then=lambda: self.targets.update(self.tau)),
         ]
+
+    def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
+        return {"actions": soft_actions(self.actor(obs), self.setup.action_space, obs, noise)}
+
+    def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
+        return paced_batches(self.config, self.setup, buffer, fresh_steps)
 
     def with_noise(self, batch: Batch) -> Batch:
         """Two draws as in SAC, and then those of the penalty."""
@@ -73,7 +123,8 @@ class ContinuousCQL(SAC):
     def alpha_loss(self, batch: Batch) -> Loss:
         with torch.no_grad():
             _, log_prob = SquashedGaussian(self.actor(batch["obs"])).sample_with_log_prob(batch["noise"][:, 1])
-        return Loss(self.temperature_loss(batch["obs"], log_prob, batch["mask"]))
+        target = target_entropy(self.config, self.setup.action_space, batch["obs"])
+        return Loss(temperature_loss(self.log_alpha, log_prob, target, batch["mask"]))
 
     def actor_loss(self, batch: Batch) -> Loss:
         obs, mask, alpha = batch["obs"], batch["mask"], self.log_alpha.detach().exp()
@@ -86,10 +137,11 @@ class ContinuousCQL(SAC):
             masked_mean(alpha * log_prob - gain, mask), {"alpha": alpha, "entropy": -masked_mean(log_prob, mask)}
         )
 
+    @torch.no_grad()
     def target_values(self, batch: Batch) -> Tensor:
-        if not self.config.deterministic_backup:
-            return super().target_values(batch)
-        return self.expectations(batch["next_obs"], self.targets, batch["noise"][:, 0])[0]
+        obs, noise = batch["next_obs"], batch["noise"][:, 0]
+        q, log_prob = soft_expectations(self.actor(obs), self.setup.action_space, obs, self.targets, noise)
+        return q if self.config.deterministic_backup else q - self.log_alpha.exp() * log_prob
 
     @torch.no_grad()
     def proposals(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -106,7 +158,7 @@ class ContinuousCQL(SAC):
     def critic_loss(self, batch: Batch) -> Loss:
         config, (actions, log_densities) = self.config, self.proposals(batch)
         q = self.critics(batch["obs"], torch.cat([batch["actions"].view_as(actions[:1]), actions]))
-        td = self.td_loss(batch, q[:, 0])
+        td = critics_loss(batch, q[:, 0], self.target_values(batch))
         gaps = torch.stack(
             [conservative_gap(z[1:] - log_densities, z[0], batch["mask"], config.temperature) for z in q]
         )
@@ -121,18 +173,32 @@ class ContinuousCQL(SAC):
         return Loss(loss, metrics | {"multiplier": multiplier}, td.priority)
 
 
-class DiscreteCQL(DQN):
+class DiscreteCQL(Algorithm):
+    """Its networks have the names of DQN's, which can therefore start from them."""
+
     def __init__(self, config: CQLConfig, setup: AlgorithmSetup) -> None:
+        super().__init__()
         if config.lagrangian:
             raise UserError("algorithm.lagrangian=true is for continuous actions. Set algorithm.min_q_weight instead.")
-        shared = {name: value for name, value in vars(config).items() if name in vars(DQNConfig())}
-        shared |= {"lr": config.critic_lr, "double": True, "target_every": 1, "epsilon_final": config.epsilon}
-        super().__init__(DQNConfig(**shared), setup)
-        self.temperature = config.temperature
+        assert isinstance(setup.action_space, Discrete)
+        self.config, self.setup = config, setup
+        self.noise_width, self.updates_per_step = 1 + int(setup.action_space.n), config.replay_ratio
+        self.q = QNetwork(setup, int(setup.action_space.n), dueling=config.dueling)
+        self.target = Target(self.q)
+        self.epsilon = setup.hyperparameter("epsilon", config.epsilon)
+        lr = setup.hyperparameter("lr", config.critic_lr, config.lr_schedule)
         self.min_q_weight = setup.hyperparameter("min_q_weight", config.min_q_weight)
+        optimizer = Adam(self.q.parameters(), lr=lr, max_grad_norm=config.max_grad_norm)
+        self.step = setup.fuse(Phase("q", self.loss, [optimizer], then=lambda: self.target.update(config.tau)))
+
+    def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
+        return {"actions": epsilon_greedy(self.q(obs), obs.action_mask, noise, self.epsilon)}
+
+    def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
+        return paced_batches(self.config, self.setup, buffer, fresh_steps)
 
     def loss(self, batch: Batch) -> Loss:
         q = self.q(batch["obs"])
-        td, legal_q = self.td_loss(batch, q), masked(q, batch["obs"].action_mask)
-        gap = conservative_gap(legal_q.T, at_actions(q, batch["actions"]), batch["mask"], self.temperature)
+        td, legal_q = q_learning_loss(batch, q, self.target, self.q), masked(q, batch["obs"].action_mask)
+        gap = conservative_gap(legal_q.T, at_actions(q, batch["actions"]), batch["mask"], self.config.temperature)
         return Loss(td.value + self.min_q_weight * gap, {**td.metrics, "conservative_gap": gap}, td.priority)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from gymnasium.spaces import Discrete
-from torch import Tensor, nn
+from torch import Tensor
 
 from rltrain import (
+    SCHEDULES,
     Adam,
     Algorithm,
     AlgorithmSetup,
@@ -18,12 +18,10 @@ from rltrain import (
     Observations,
     Phase,
     Target,
-    masked_mean,
     setting,
 )
-from rltrain.distributions import masked
-from rltrain.hyperparameters import SCHEDULES
-from rltrain_plugins.algorithms.replay import ReplayConfig, paced_batches, td_target
+from rltrain_plugins.algorithms.critics import QNetwork, epsilon_greedy, q_learning_loss
+from rltrain_plugins.algorithms.replay import ReplayConfig, paced_batches
 
 
 @dataclass(kw_only=True)
@@ -40,30 +38,6 @@ class DQNConfig(ReplayConfig):
     epsilon: float = setting(1.0, "Share of random actions at the start", at_least=0, at_most=1)
     epsilon_final: float = setting(0.04, "That share at the end of its decay", at_least=0, at_most=1)
     epsilon_steps: int = setting(10_000, "Env steps over which it decays", at_least=1)
-
-
-def at_actions(values: Tensor, actions: Tensor) -> Tensor:
-    """[..., B, actions], [B] -> [..., B]."""
-    return values.gather(-1, actions.expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)
-
-
-def next_value(target_q: Tensor, choosing_q: Tensor, action_mask: Tensor | None) -> Tensor:
-    """The target's value of the legal action that `choosing_q` likes best. [B, actions] -> [B]."""
-    return at_actions(target_q, masked(choosing_q, action_mask).argmax(-1))
-
-
-class QNetwork(nn.Module):
-    def __init__(self, setup: AlgorithmSetup, actions: int, *, dueling: bool) -> None:
-        super().__init__()
-        self.dueling = dueling
-        self.layers = setup.network("q", actions + dueling)
-
-    def forward(self, obs: Observations) -> Tensor:
-        outputs = self.layers(obs)
-        if not self.dueling:
-            return outputs
-        value, advantages = outputs[:, :1], outputs[:, 1:]
-        return value + advantages - advantages.mean(-1, keepdim=True)
 
 
 class DQN(Algorithm):
@@ -84,10 +58,7 @@ class DQN(Algorithm):
         self.updates_per_step = config.replay_ratio
 
     def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
-        scores = self.q(obs)
-        if noise is not None:
-            scores = torch.where(noise[:, :1] < self.epsilon, noise[:, 1:], scores)
-        return {"actions": masked(scores, obs.action_mask).argmax(-1)}
+        return {"actions": epsilon_greedy(self.q(obs), obs.action_mask, noise, self.epsilon)}
 
     def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
         return paced_batches(self.config, self.setup, buffer, fresh_steps)
@@ -102,13 +73,4 @@ class DQN(Algorithm):
         return self.td_loss(batch, self.q(batch["obs"]))
 
     def td_loss(self, batch: Batch, q: Tensor) -> Loss:
-        next_obs, mask = batch["next_obs"], batch["mask"]
-        with torch.no_grad():
-            target_q = self.target(next_obs)
-            choosing_q = self.q(next_obs) if self.config.double else target_q
-            target = td_target(batch, next_value(target_q, choosing_q, next_obs.action_mask))
-        taken = at_actions(q, batch["actions"])
-        errors = nn.functional.huber_loss(taken, target, reduction="none")
-        td_error = (taken - target).abs()
-        metrics = {"q_mean": masked_mean(taken, mask), "td_error": masked_mean(td_error, mask)}
-        return Loss(masked_mean(batch["weights"] * errors, mask), metrics, priority=td_error)
+        return q_learning_loss(batch, q, self.target, self.q if self.config.double else None)

@@ -1,17 +1,32 @@
 """Implicit Q-learning: cloning weighted by advantages, from critics of logged actions only; Kostrikov et al. 2022."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rltrain import Adam, Batch, Loss, Phase, Target, masked_mean, setting
-from rltrain_plugins.algorithms.bc import BC, BCConfig
-from rltrain_plugins.algorithms.sac import Critics, critics_loss
+from rltrain import (
+    Adam,
+    Algorithm,
+    AlgorithmSetup,
+    Batch,
+    Buffer,
+    Loss,
+    Observations,
+    Phase,
+    Target,
+    masked_mean,
+    setting,
+)
+from rltrain_plugins.algorithms.cloning import Clone, CloningConfig
+from rltrain_plugins.algorithms.critics import Critics, critics_loss
+from rltrain_plugins.algorithms.replay import paced_batches
 
 
 @dataclass(kw_only=True)
-class IQLConfig(BCConfig):
+class IQLConfig(CloningConfig):
     critic_lr: float = setting(1e-3, "For the critics and the value network", at_least=0)
     expectile: float = setting(0.7, "0.5 values the logged policy; nearer 1, its best actions", above=0, below=1)
     beta: float = setting(0.5, "Actions are cloned with weight exp(beta * advantage); 0 is plain cloning", at_least=0)
@@ -25,8 +40,13 @@ def expectile_errors(advantages: Tensor, expectile: Tensor | float) -> Tensor:
     return torch.where(advantages < 0, 1 - expectile, expectile) * advantages.square()
 
 
-class IQL(BC):
-    config: IQLConfig
+class IQL(Algorithm):
+    def __init__(self, config: IQLConfig, setup: AlgorithmSetup) -> None:
+        super().__init__()
+        self.config, self.setup = config, setup
+        self.actor = Clone(setup)
+        self.noise_width, self.updates_per_step = self.actor.head.noise_width, config.replay_ratio
+        self.step = setup.fuse(*self.phases(Phase("actor", self.actor_loss, [self.actor.optimizer(config, setup)])))
 
     def phases(self, actor: Phase) -> list[Phase]:
         config, setup = self.config, self.setup
@@ -46,6 +66,12 @@ class IQL(BC):
             Phase("critic", self.critic_loss, optimizers(self.critics), then=lambda: self.targets.update(tau)),
         ]
 
+    def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
+        return {"actions": self.actor.actions(obs, noise)}
+
+    def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
+        return paced_batches(self.config, self.setup, buffer, fresh_steps)
+
     def advantages(self, batch: Batch) -> Tensor:
         """The lower target Q of the logged action, less V(s)."""
         return self.targets.network.at(batch["obs"], batch["actions"]).amin(0) - self.value(batch["obs"]).squeeze(-1)
@@ -58,7 +84,7 @@ class IQL(BC):
         """Eq. 7."""
         with torch.no_grad():
             weights = (self.beta * self.advantages(batch)).exp().clamp(max=self.config.max_weight)
-        return self.cloning_loss(batch, batch["weights"] * weights)
+        return self.actor.loss(batch, batch["weights"] * weights)
 
     def critic_loss(self, batch: Batch) -> Loss:
         """Eq. 6, summed over the critics."""

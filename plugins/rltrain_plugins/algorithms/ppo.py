@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rltrain import (
+    SCHEDULES,
     Adam,
     Algorithm,
     AlgorithmSetup,
@@ -18,11 +19,11 @@ from rltrain import (
     Loss,
     Observations,
     Phase,
+    Problem,
     masked_mean,
     setting,
 )
 from rltrain.distributions import ActionHead
-from rltrain.hyperparameters import SCHEDULES
 from rltrain.spaces import has_image, without_central
 
 
@@ -31,12 +32,12 @@ class PPOConfig:
     gamma: float = setting(0.99, "Discount", at_least=0, at_most=1)
     gae_lambda: float = setting(0.95, "Decay of the advantage's trace", at_least=0, at_most=1)
     batch_size: int = setting(256, "Steps in a minibatch", at_least=2)
-    epochs: int = setting(5, "Passes over each rollout", at_least=1, usual="ppo.epochs")
-    lr: float = setting(3e-3, "Adam's learning rate", at_least=0, usual="ppo.lr")
+    epochs: int = setting(5, "Passes over each rollout", at_least=1)
+    lr: float = setting(3e-3, "Adam's learning rate", at_least=0)
     lr_schedule: str = setting("linear", "How lr falls to 0 over the budget", choices=tuple(SCHEDULES))
     clip: float = setting(0.2, "How far the probability ratio may move from 1", above=0)
     clip_schedule: str = setting("constant", "How clip falls to 0", choices=tuple(SCHEDULES))
-    entropy_weight: float = setting(0.0, "Weight of the entropy bonus", at_least=0, usual="ppo.entropy")
+    entropy_weight: float = setting(0.0, "Weight of the entropy bonus", at_least=0)
     entropy_schedule: str = setting("constant", "How entropy_weight falls to 0", choices=tuple(SCHEDULES))
     value_weight: float = setting(0.5, "Weight of the value loss", at_least=0)
     value_clip: float | None = setting(None, "How far a value may move from the rollout's", above=0)
@@ -45,6 +46,11 @@ class PPOConfig:
     normalize_advantages: bool = setting(True, "Standardise advantages in each minibatch")
     log_std: float = setting(0.0, "Initial log std of Box actions, whose bounds are at -1 and 1")
     share_encoder: bool | None = setting(None, "One encoder for actor and critic; by default for images only")
+
+    def suggest(self, problem: Problem) -> dict[str, Any]:
+        if has_image(problem.spaces.observation):
+            return {"algorithm.epochs": 4, "algorithm.lr": 4e-4, "algorithm.entropy_weight": 0.01}
+        return {}
 
 
 def gae(deltas: np.ndarray, decays: np.ndarray) -> np.ndarray:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from rltrain import Batch, BatchSpec, UserError, View
+from rltrain import PRESENT, Batch, BatchSpec, UserError, View
 from rltrain.errors import unknown
 from rltrain.trees import Tree, tree_map
-from rltrain.views import PRESENT
 
 from .gather import NOT_STORED, gather
 from .rows import Field, Rows, comes_unasked, lag_of

@@ -8,11 +8,11 @@ import numpy as np
 
 from rltrain import Batch, setting
 
-from .replay import ReplayBuffer, ReplayConfig
+from .replay import ReplayBuffer, ReplayBufferConfig
 
 
 @dataclass(kw_only=True)
-class MixinConfig(ReplayConfig):
+class MixinConfig(ReplayBufferConfig):
     replay_ratio: float = setting(0.66, "The share of a batch that is replayed, not fresh.", at_least=0, at_most=1)
 
 

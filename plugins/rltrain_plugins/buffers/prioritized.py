@@ -10,7 +10,7 @@ import torch
 from rltrain import Batch, Episodes, UserError, setting
 from rltrain.errors import NonFiniteError
 
-from .replay import ReplayBuffer, ReplayConfig
+from .replay import ReplayBuffer, ReplayBufferConfig
 from .sum_tree import SumTree
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _LEAST_MASS, _MOST_MASS = 1e-150, 1e150  # no sum or ratio of masses between the
 
 
 @dataclass(kw_only=True)
-class PrioritizedConfig(ReplayConfig):
+class PrioritizedConfig(ReplayBufferConfig):
     alpha: float = setting(0.6, "A step is drawn in proportion to priority ** alpha. 0 is uniform.", at_least=0)
     beta: float = setting(0.4, "How far the weights undo that bias. 1 undoes it fully.", at_least=0, at_most=1)
     eps: float = setting(1e-6, "Added to every priority, so that every step can be drawn.", above=0)

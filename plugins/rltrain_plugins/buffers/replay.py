@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+import psutil
 import torch
 from numba import njit
 
-from rltrain import Batch, BatchSpec, Episodes, UserError, setting
-from rltrain.config.fields import check_ranges
-from rltrain.persistence.checkpoints import StampedRows
+from rltrain import Batch, BatchSpec, Episodes, Problem, StampedRows, UserError, check_ranges, setting
 from rltrain.trees import Tree
 
 from .batches import BatchMaker, reach
@@ -24,19 +23,23 @@ if TYPE_CHECKING:
 
 
 @dataclass(kw_only=True)
-class ReplayConfig:
+class ReplayBufferConfig:
     capacity: int = setting(1_000_000, "Steps that can be sampled, summed over all envs.", at_least=1)
-    n_step: int = setting(1, "Rewards summed before the target bootstraps.", at_least=1, usual="buffer.n_step")
+    n_step: int = setting(1, "Rewards summed before the target bootstraps.", at_least=1)
     storage: str = setting("memory", "With disk, rows live in a memory-mapped file.", choices=("memory", "disk"))
     directory: str | None = setting(
         None, "Where storage=disk puts its file. By default, the temporary directory.", path=True
     )
 
+    def suggest(self, problem: Problem) -> dict[str, Any]:
+        crowded = problem.data and problem.data.bytes > psutil.virtual_memory().available / 2
+        return {"buffer.storage": "disk"} if crowded else {}
+
 
 class ReplayBuffer(ABC):
     """A ring of linked rows. Its keywords are the fields of its `config_class`, and those of `BatchSpec`."""
 
-    config_class: type[ReplayConfig] = ReplayConfig
+    config_class: type[ReplayBufferConfig] = ReplayBufferConfig
     prioritized = False
     """Whether `update_priorities` does anything."""
     _choose_kept: Callable[[int], np.ndarray] | None = None
@@ -50,6 +53,7 @@ class ReplayBuffer(ABC):
         if self.spec.seq_len is None and (self.spec.burn_in or self.spec.start_views):
             raise UserError("burn_in and start_views apply to sequences. Set seq_len to 1 or more, or leave them out.")
         self.capacity, self.batch_size, self.n_step = map(int, (self.config.capacity, batch_size, self.config.n_step))
+        self.capacity = max(self.capacity, self.spec.least_capacity)
         self._directory = storage_directory(self.config.storage, self.config.directory)
         self._random = np.random.default_rng(self.spec.seed)
         self._equal_weights = np.ones(batch_size, np.float32)
@@ -60,7 +64,12 @@ class ReplayBuffer(ABC):
             self._empty_rows(self.spec.columns)
 
     @classmethod
-    def from_config(cls, config: ReplayConfig, spec: BatchSpec) -> Self:
+    def from_config(cls, config: ReplayBufferConfig, spec: BatchSpec) -> Self:
+        if (length := spec.seq_len or 0) > max(config.capacity, spec.least_capacity):
+            raise UserError(
+                f"A sequence of model.max_seq_len={length} steps does not fit in the buffer. "
+                f"Pass model.max_seq_len={config.capacity} or less, or buffer.capacity={length} or more."
+            )
         return cls(**vars(config), **vars(spec))
 
     def __len__(self) -> int:

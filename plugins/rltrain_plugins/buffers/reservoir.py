@@ -9,14 +9,14 @@ from rltrain import Batch, UserError
 
 from .batches import reach
 from .links import NONE
-from .replay import ReplayBuffer, ReplayConfig
+from .replay import ReplayBuffer, ReplayBufferConfig
 from .ring import Ring
 
 _LEAST_RECENT, _MOST_RECENT = 1 << 12, 1 << 16
 
 
 @dataclass(kw_only=True)
-class ReservoirConfig(ReplayConfig):
+class ReservoirConfig(ReplayBufferConfig):
     """The reservoir has no settings of its own."""
 
 

@@ -5,10 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from rltrain import Batch, BatchSpec, Episodes
-from rltrain.episodes.columnar import concatenated_ranges
-from rltrain.minibatches import minibatches
-from rltrain.views import ABSENT, Gather, follows_observations
+from rltrain import (
+    ABSENT,
+    Batch,
+    BatchSpec,
+    Episodes,
+    Gather,
+    UserError,
+    concatenated_ranges,
+    follows_observations,
+    minibatches,
+)
 
 
 class RolloutBuffer:
@@ -17,6 +24,11 @@ class RolloutBuffer:
     prioritized = False
 
     def __init__(self, config: object, spec: BatchSpec) -> None:
+        if spec.seq_len and spec.fragment_length and spec.seq_len > spec.fragment_length:
+            raise UserError(
+                f"A sequence of model.max_seq_len={spec.seq_len} steps does not fit in a fragment. Pass "
+                f"model.max_seq_len={spec.fragment_length} or less, or runner.fragment_length={spec.seq_len} or more."
+            )
         self._spec = spec
         self._rng = np.random.default_rng(spec.seed)
         self._first_index = 0

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numba import njit, types
 
-from rltrain import Episodes, UserError
+from rltrain import Episodes, UserError, follows_observations
 from rltrain.trees import Tree, branches, tree_map
-from rltrain.views import follows_observations
 
 from .intrinsics import copy_bytes
 from .links import SLOT, SOURCE

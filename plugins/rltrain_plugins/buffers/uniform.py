@@ -8,11 +8,11 @@ import numpy as np
 
 from rltrain import Batch, setting
 
-from .replay import ReplayBuffer, ReplayConfig
+from .replay import ReplayBuffer, ReplayBufferConfig
 
 
 @dataclass(kw_only=True)
-class UniformConfig(ReplayConfig):
+class UniformConfig(ReplayBufferConfig):
     replacement: bool = setting(True, "If false, steps are drawn in shuffled passes, once in each.")
 
 

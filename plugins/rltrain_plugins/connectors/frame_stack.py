@@ -7,8 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
-from rltrain import Connector, ConnectorSetup, View, setting
-from rltrain.connectors import zero_unless
+from rltrain import Connector, ConnectorSetup, View, setting, zero_unless
 from rltrain.spaces import Flatten, map_space, space_tree
 from rltrain.trees import Tree, leaves, tree_map
 

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict
 
-from rltrain import Connector, ConnectorSetup, UserError, View, setting
-from rltrain.connectors import zero_unless
+from rltrain import Connector, ConnectorSetup, UserError, View, setting, zero_unless
 from rltrain.spaces import Flatten
 from rltrain.trees import Tree, tree_map
 

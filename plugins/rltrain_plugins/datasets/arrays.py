@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from rltrain.config.dataset import DatasetConfig
+from rltrain import DatasetConfig
 from rltrain.datasets import BLOCK_BYTES, Block, Table
 from rltrain.errors import require
 from rltrain_plugins.datasets.minari_folder import MAIN_FILE

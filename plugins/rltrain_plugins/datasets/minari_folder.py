@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rltrain import UserError
-from rltrain.config.dataset import DatasetConfig
+from rltrain import DatasetConfig, UserError
 from rltrain.datasets import BLOCK_BYTES, Block, Table
 from rltrain.errors import require
 from rltrain.trees import Tree, leaves, tree_map

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.config.dataset import DatasetConfig
+from rltrain import DatasetConfig
 from rltrain.datasets import BLOCK_BYTES, Block, Table
 
 _PROBE_ROWS = 64

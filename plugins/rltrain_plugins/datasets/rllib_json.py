@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.config.dataset import DatasetConfig
+from rltrain import DatasetConfig
 from rltrain.datasets import Block, Table
 from rltrain.errors import require
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain import UserError
-from rltrain.config.dataset import DatasetConfig
+from rltrain import DatasetConfig, UserError
 from rltrain.datasets import BLOCK_BYTES, Block, Table, find_columns
 
 _DELIMITERS = ",;\t|"

@@ -11,8 +11,7 @@ import numpy as np
 
 from rltrain import UserError, setting
 from rltrain.errors import require, unknown
-from rltrain.lineup import Agent
-from rltrain.protocols import BatchedEnv, EnvRequest
+from rltrain.protocols import Agent, BatchedEnv, EnvRequest
 from rltrain.spaces import Spaces
 from rltrain_plugins.envs import factories
 from rltrain_plugins.envs.native import NativeEnv

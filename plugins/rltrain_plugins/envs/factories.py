@@ -6,9 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from rltrain import UserError
+from rltrain import UserError, import_module, import_object
 from rltrain.errors import unknown
-from rltrain.imports import import_module, import_object
 
 
 def find(reference: str, registered: Callable[[], Mapping[str, Any]]) -> Any:

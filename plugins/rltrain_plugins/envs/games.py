@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rltrain import UserError
-from rltrain.lineup import Agent
+from rltrain.protocols import Agent
 
 
 class Turn(NamedTuple):

@@ -10,8 +10,7 @@ import numpy as np
 
 from rltrain import UserError, setting
 from rltrain.errors import install_hint
-from rltrain.lineup import Agent
-from rltrain.protocols import BatchedEnv, EnvRequest
+from rltrain.protocols import Agent, BatchedEnv, EnvRequest
 from rltrain.spaces import MASK, Spaces, flat_mask, space_with_entry, with_mask
 from rltrain_plugins.envs import factories
 from rltrain_plugins.envs.looping import LoopingEnv
@@ -22,7 +21,7 @@ _FEWEST_NATIVE_ENVS = 4  # below this, a loop over single envs is the faster
 
 @dataclass(kw_only=True)
 class GymnasiumConfig:
-    id: str | None = setting("CartPole-v1", "A Gymnasium id, module:Name-v0, or maze.py:Maze", usual="env.id")
+    id: str | None = setting("CartPole-v1", "A Gymnasium id, module:Name-v0, or maze.py:Maze")
     kwargs: dict[str, Any] = setting({}, "Arguments of the env; max_episode_steps adds a time limit")
     wrappers: list[Any] = setting([], "Innermost first: Name, file.py:Name or {id: Name, kwargs: {...}}")
     native: bool = setting(True, "Use the env's own vector implementation where it has one")
@@ -52,6 +51,10 @@ class GymnasiumSource:
                 spaces = Spaces(_MaskFromInfo(env, info[MASK]).observation_space, env.action_space, mask_from_info=True)
                 self._mask = info[MASK]
         self._spaces = spaces
+        as_registered = not (config.kwargs or config.wrappers or self._mask_from_info)
+        self.spec = (
+            self._target if as_registered and isinstance(getattr(self._target, "entry_point", None), str) else None
+        )
 
     def agents(self) -> Mapping[Agent, Spaces]:
         return {None: self._spaces}

@@ -10,8 +10,7 @@ from gymnasium.spaces import flatten
 
 from rltrain import UserError
 from rltrain.errors import unknown
-from rltrain.lineup import Agent
-from rltrain.protocols import Arrivals, EnvRequest
+from rltrain.protocols import Agent, Arrivals, EnvRequest
 from rltrain.spaces import CENTRAL, MASK, Spaces, with_entry, with_mask, write_observation, zeros
 from rltrain.trees import Tree, assign, leaves, tree_map
 from rltrain_plugins.envs.factories import call_all

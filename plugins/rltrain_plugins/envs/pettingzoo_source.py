@@ -11,8 +11,7 @@ from gymnasium.spaces import Box, Dict, MultiBinary, flatdim
 from rltrain import UserError, setting
 from rltrain.distributions import mask_width
 from rltrain.errors import require
-from rltrain.lineup import Agent
-from rltrain.protocols import BatchedEnv, EnvRequest
+from rltrain.protocols import Agent, BatchedEnv, EnvRequest
 from rltrain.spaces import CENTRAL, MASK, Spaces, space_with_entry
 from rltrain_plugins.envs import factories
 from rltrain_plugins.envs.games import ParallelGame, TurnBasedGame

@@ -15,7 +15,7 @@ from hydra.utils import to_absolute_path
 from rltrain import Run, setting
 from rltrain.errors import require
 from rltrain.trees import flattened
-from rltrain_plugins.loggers.remote import RemoteConfig, RemoteLogger, Row
+from rltrain_plugins.loggers.remote import LoggedRow, RemoteConfig, RemoteLogger
 
 _ID_TAG = "rltrain_id"
 _SQLITE = "sqlite:///"
@@ -62,7 +62,7 @@ class MLflowLogger(RemoteLogger):
         )
         client.update_run(self._id, status="RUNNING")
 
-    def send(self, rows: Sequence[Row]) -> None:
+    def send(self, rows: Sequence[LoggedRow]) -> None:
         metric, now = self._mlflow.entities.Metric, int(time.time() * 1000)
         values = [metric(_valid(name), value, now, step) for step, metrics in rows for name, value in metrics.items()]
         self._client.log_batch(self._id, metrics=values)

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rltrain import Logger, Run, setting
-from rltrain.config.typed import to_dict
-from rltrain.persistence.files import RESULT_FILE
 
-Row = tuple[int, dict[str, float]]
+LoggedRow = tuple[int, dict[str, float]]
 """The env steps (the updates, in an offline run) and the metrics."""
 
 _BACKLOG = 100_000  # rows kept through an outage; then the oldest go
@@ -30,11 +28,11 @@ class RemoteLogger(Logger):
     def __init__(self, config: RemoteConfig, run: Run) -> None:
         self.config: Any = config
         self.run = run
-        self.settings = to_dict(run.config)
+        self.settings = run.settings
         self.first_step = run.steps
         self.sweep: str | None = run.provenance["sweep"]
         self.run_name = " ".join([run.directory.name, *run.provenance["overrides"]])
-        self._rows: collections.deque[Row] = collections.deque(maxlen=_BACKLOG)
+        self._rows: collections.deque[LoggedRow] = collections.deque(maxlen=_BACKLOG)
         self._closing, self._warned, self._abandoned = threading.Event(), False, False
         self._thread = threading.Thread(target=self._work, name=type(self).__name__, daemon=True)
         self._thread.start()
@@ -42,7 +40,7 @@ class RemoteLogger(Logger):
     def connect(self) -> None:
         raise NotImplementedError
 
-    def send(self, rows: Sequence[Row]) -> None:
+    def send(self, rows: Sequence[LoggedRow]) -> None:
         raise NotImplementedError
 
     def finish(self, *, completed: bool) -> None:
@@ -64,7 +62,7 @@ class RemoteLogger(Logger):
 
     def _work(self) -> None:
         connected, pause = False, 1.0
-        unsent: list[Row] = []
+        unsent: list[LoggedRow] = []
         while True:
             last_try = self._closing.is_set()
             try:
@@ -76,7 +74,7 @@ class RemoteLogger(Logger):
                     self.send(unsent)
                     unsent = []
                 if last_try:
-                    self.finish(completed=(self.run.directory / RESULT_FILE).exists())
+                    self.finish(completed=self.run.finished)
                     return
                 pause = 1.0
             except Exception as error:

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 from rltrain import Run
 from rltrain.errors import require
-from rltrain_plugins.loggers.remote import RemoteConfig, RemoteLogger, Row
+from rltrain_plugins.loggers.remote import LoggedRow, RemoteConfig, RemoteLogger
 
 
 @dataclass(kw_only=True)
@@ -28,7 +28,7 @@ class TensorBoardLogger(RemoteLogger):
         as_code = textwrap.indent(OmegaConf.to_yaml(self.settings), "    ")  # TensorBoard reads text as Markdown
         self._writer.add_text("config", as_code, self.first_step)
 
-    def send(self, rows: Sequence[Row]) -> None:
+    def send(self, rows: Sequence[LoggedRow]) -> None:
         for step, metrics in rows:
             for name, value in metrics.items():
                 self._writer.add_scalar(name, value, step)

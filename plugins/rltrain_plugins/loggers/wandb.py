@@ -6,7 +6,7 @@ from typing import Any
 
 from rltrain import Run, setting
 from rltrain.errors import require
-from rltrain_plugins.loggers.remote import RemoteConfig, RemoteLogger, Row
+from rltrain_plugins.loggers.remote import LoggedRow, RemoteConfig, RemoteLogger
 
 
 @dataclass(kw_only=True)
@@ -60,7 +60,7 @@ class WandbLogger(RemoteLogger):
         )
         self._remote.define_metric("*", step_metric="env_steps" if self.run.online else "updates")
 
-    def send(self, rows: Sequence[Row]) -> None:
+    def send(self, rows: Sequence[LoggedRow]) -> None:
         for _, metrics in rows:
             self._remote.log(metrics)
 

@@ -19,9 +19,9 @@ ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 
 @dataclass(kw_only=True)
 class MLPConfig:
-    hidden: list[int] = setting([64, 64], "Widths of the hidden layers", at_least=1, usual="model.hidden")
-    activation: str = setting("tanh", "Of the hidden layers", choices=tuple(ACTIVATIONS), usual="model.activation")
-    init: str = setting("uniform", "Initial weights", choices=("uniform", "orthogonal"), usual="model.init")
+    hidden: list[int] = setting([64, 64], "Widths of the hidden layers", at_least=1)
+    activation: str = setting("tanh", "Of the hidden layers", choices=tuple(ACTIVATIONS))
+    init: str = setting("uniform", "Initial weights", choices=("uniform", "orthogonal"))
     layer_norm: bool = setting(False, "Normalise each hidden layer")
 
 

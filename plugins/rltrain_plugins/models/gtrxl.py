@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rltrain import Memory, setting
-from rltrain.connectors import zero_unless
+from rltrain import Memory, setting, zero_unless
 from rltrain_plugins.models.memory import MemoryConfig, MemoryModel
 
 _UNSEEN = -1e30  # finite, so that a position before the episode's start, which sees nothing, is not NaN

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rltrain import Memory
-from rltrain.connectors import zero_unless
+from rltrain import Memory, zero_unless
 from rltrain_plugins.models.memory import MemoryConfig, MemoryModel
 
 

@@ -4,17 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rltrain import PolicyModule, Sampler, SamplerSettings, UserError, setting
-from rltrain.lineup import Agent, Lineup
-from rltrain.protocols import RunnerSetup, Sample
-from rltrain.seeding import derive_seed
+from rltrain import PolicyModule, Sampler, SamplerSettings, UserError, derive_seed, setting
+from rltrain.protocols import Agent, Lineup, RunnerSetup, Sample
 from rltrain.spaces import Spaces
 
 
 @dataclass(kw_only=True)
 class LocalConfig:
-    num_envs: int = setting(16, "Envs that step side by side", at_least=1, usual="runner.num_envs")
-    fragment_length: int = setting(64, "Steps of each env in an iteration", at_least=1, usual="runner.fragment_length")
+    num_envs: int = setting(16, "Envs that step side by side", at_least=1)
+    fragment_length: int = setting(64, "Steps of each env in an iteration", at_least=1)
     horizon: int | None = setting(None, "End episodes after this many steps", at_least=1)
     soft_horizon: bool = setting(False, "At the horizon, end the reported episode but do not reset the env")
     no_done_at_end: bool = setting(False, "Bootstrap after terminations too, as after time limits")
@@ -30,6 +28,7 @@ class LocalRunner:
             raise UserError("This runner steps an env, and none is set. Pass env.id=CartPole-v1, say.")
         self._config, self._setup, self._source = config, setup, setup.env
         self.steps_per_action, self.horizon = config.num_envs, config.horizon
+        self.fragment_length = config.fragment_length
         self._sampler: Sampler | None = None
 
     def agents(self) -> Mapping[Agent, Spaces]:

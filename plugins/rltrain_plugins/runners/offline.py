@@ -12,11 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rltrain import Batch, Episodes, PolicyModule, UserError, masked_mean, setting
-from rltrain.budget import Budget
-from rltrain.datasets import Feed
-from rltrain.lineup import Agent, Lineup
-from rltrain.protocols import RunnerSetup, Sample
+from rltrain import Batch, Budget, DataSize, Episodes, Feed, PolicyModule, Problem, UserError, masked_mean, setting
+from rltrain.protocols import Agent, Lineup, RunnerSetup, Sample
 from rltrain.spaces import Spaces
 from rltrain.trees import leaves, tree_map
 from rltrain_plugins.buffers import UniformBuffer
@@ -36,6 +33,9 @@ class OfflineConfig:
     holdout_steps: int = setting(10_000, "No more episodes are held out once they have this many steps", at_least=1)
     pace: int = setting(50, "Steps counted in each iteration; each brings algorithm.replay_ratio updates", at_least=1)
 
+    def suggest(self, problem: Problem) -> dict[str, Any]:
+        return {"buffer.capacity": max(problem.data.steps, problem.seq_len or 1)} if problem.data else {}
+
 
 class OfflineRunner:
     steps_per_action = 0
@@ -52,7 +52,7 @@ class OfflineRunner:
         lengths = self._feed.summary.lengths
         share = config.holdout if config.holdout is not None else 0 if setup.env else _USUAL_HOLDOUT
         self._withheld = _choose_episodes(lengths, min(share * lengths.sum(), config.holdout_steps))
-        self._feed.set_capacity(int(lengths[~self._withheld].sum()))
+        self.data = DataSize(int(lengths[~self._withheld].sum()), self._feed.summary.bytes)
         if share:
             logging.getLogger("rltrain").info(
                 "Held out for evaluation: %d of the episodes, with %d steps. runner.holdout=0 trains on all.",
@@ -88,7 +88,7 @@ class OfflineRunner:
         episodes = dataclasses.replace(self._held_out, columns=dict(self._held_out.columns))
         copy.deepcopy(module.pipeline).process(episodes)  # a copy, since shaping rewards may update statistics
         module.algorithm.process(episodes)
-        n_step = getattr(module.config.buffer.config, "n_step", 1)
+        n_step = module.config.value("buffer.n_step") or 1
         spec = module.batch_spec(stored_states=False)
         buffer = UniformBuffer(capacity=episodes.steps, n_step=n_step, replacement=False, **vars(spec))
         buffer.add(episodes)

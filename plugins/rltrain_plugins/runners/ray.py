@@ -18,9 +18,8 @@ from unittest import mock
 
 import psutil
 
-from rltrain import UserError, setting
+from rltrain import UserError, global_generators, setting
 from rltrain.errors import require
-from rltrain.seeding import global_generators
 from rltrain_plugins.runners import worker_reaper
 from rltrain_plugins.runners.worker import Worker
 from rltrain_plugins.runners.worker_pool import Link, Transport

@@ -13,12 +13,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rltrain import PolicyModule, Sampler, SamplerSettings
-from rltrain.accelerate import Accelerator
-from rltrain.config import typed
-from rltrain.lineup import Lineup
-from rltrain.protocols import Sample
-from rltrain.seeding import derive_seed, global_generators, global_state, set_global_state
+from rltrain import (
+    Accelerator,
+    PolicyModule,
+    Sampler,
+    SamplerSettings,
+    derive_seed,
+    global_generators,
+    global_state,
+    set_global_state,
+)
+from rltrain.protocols import Lineup, Sample
 from rltrain_plugins.runners.worker_pickling import Registration, dumps, register
 from rltrain_plugins.runners.worker_weights import load_weights
 
@@ -86,7 +91,7 @@ class Worker:
         self._policies: dict[str, PolicyModule] = {}
         for name, pickled in recipe.policies.items():
             values, spaces = pickle.loads(pickled)
-            self._policies[name] = PolicyModule(name, typed.from_dict(values), spaces, self._accelerator)
+            self._policies[name] = PolicyModule.from_values(name, values, spaces, self._accelerator)
         self._source = pickle.loads(recipe.source)
         self._lineup: Lineup = pickle.loads(recipe.lineup)
         register(recipe.registered)

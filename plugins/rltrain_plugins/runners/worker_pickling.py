@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
-from rltrain.imports import import_module, import_object
+from rltrain import import_module, import_object
 
 _REGISTRIES = (("gymnasium", "registry"), ("pettingzoo", "parallel_registry"), ("pettingzoo", "aec_registry"))
 Registration = tuple[str, str, str, bytes]

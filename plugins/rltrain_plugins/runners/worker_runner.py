@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from rltrain import Episodes, PolicyModule, UserError, setting
-from rltrain.lineup import Lineup
-from rltrain.protocols import RunnerSetup, Sample
+from rltrain.protocols import Lineup, RunnerSetup, Sample
 from rltrain_plugins.runners.local import LocalConfig, LocalRunner
 from rltrain_plugins.runners.worker import Recipe
 from rltrain_plugins.runners.worker_pickling import dumps, registrations

@@ -4,12 +4,9 @@ import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
-from rltrain import PolicyModule
-from rltrain.accelerate.recording import Untraceable, record
-from rltrain.sampling.actor import ActingStep
+from rltrain import PolicyModule, acting_parameters
 from rltrain_plugins.runners.worker_pickling import dumps
 
 _EXTRA = "_extra_state"  # how torch names the entries of a state dict that need not be tensors
@@ -49,16 +46,8 @@ class Weights:
 
 
 def _unused_in_acting(module: PolicyModule) -> set[int]:
-    """The ids of parameters, such as SAC's critics. None are left out where acting could branch on the data."""
-    step, noise = ActingStep(module), np.full((2, module.algorithm.noise_width), 0.5, np.float32)
-    blank = (step.blank_inputs(2) | {"noise": noise}, step.blank_history(2))
-    arguments = module.accelerator.tensors(blank)
-    try:
-        with torch.no_grad():
-            read = {memory.untyped_storage().data_ptr() for memory in record(step, arguments).captured}
-    except Untraceable:
-        return set()
-    return {id(weight) for weight in module.parameters() if weight.untyped_storage().data_ptr() not in read}
+    """The ids of parameters, such as SAC's critics."""
+    return set(map(id, module.parameters())) - set(map(id, acting_parameters(module)))
 
 
 def _encoded(module: PolicyModule, skipped: set[int]) -> dict[str, bytes]:

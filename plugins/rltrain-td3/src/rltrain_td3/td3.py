@@ -22,8 +22,8 @@ from rltrain import (
     setting,
 )
 from rltrain.distributions import normal
+from rltrain_plugins.algorithms.critics import Critics, critics_loss
 from rltrain_plugins.algorithms.replay import ReplayConfig, paced_batches
-from rltrain_plugins.algorithms.sac import Critics, critics_loss
 
 
 @dataclass(kw_only=True)

@@ -1,0 +1,92 @@
+"""Networks that value actions, and their TD losses."""
+
+import math
+
+import torch
+from gymnasium.spaces import Discrete
+from torch import Tensor, nn
+
+from rltrain import AlgorithmSetup, Batch, Ensemble, Loss, Observations, Target, masked_mean
+from rltrain.distributions import masked
+from rltrain_plugins.algorithms.replay import td_target
+
+
+def at_actions(values: Tensor, actions: Tensor) -> Tensor:
+    """[..., B, actions], [B] -> [..., B]."""
+    return values.gather(-1, actions.expand(values.shape[:-1]).unsqueeze(-1)).squeeze(-1)
+
+
+def next_value(target_q: Tensor, choosing_q: Tensor, action_mask: Tensor | None) -> Tensor:
+    """The target's value of the legal action that `choosing_q` likes best. [B, actions] -> [B]."""
+    return at_actions(target_q, masked(choosing_q, action_mask).argmax(-1))
+
+
+class QNetwork(nn.Module):
+    def __init__(self, setup: AlgorithmSetup, actions: int, *, dueling: bool) -> None:
+        super().__init__()
+        self.dueling = dueling
+        self.layers = setup.network("q", actions + dueling)
+
+    def forward(self, obs: Observations) -> Tensor:
+        outputs = self.layers(obs)
+        if not self.dueling:
+            return outputs
+        value, advantages = outputs[:, :1], outputs[:, 1:]
+        return value + advantages - advantages.mean(-1, keepdim=True)
+
+
+def epsilon_greedy(q: Tensor, action_mask: Tensor | None, noise: Tensor | None, epsilon: Tensor) -> Tensor:
+    """[B, actions] and noise of [B, 1 + actions] -> [B]."""
+    scores = q if noise is None else torch.where(noise[:, :1] < epsilon, noise[:, 1:], q)
+    return masked(scores, action_mask).argmax(-1)
+
+
+def q_learning_loss(batch: Batch, q: Tensor, target: Target, chooser: nn.Module | None) -> Loss:
+    """The Huber TD error of `q`, [B, actions]. A `chooser` picks the next action in place of the target."""
+    next_obs = batch["next_obs"]
+    with torch.no_grad():
+        target_q = target(next_obs)
+        choosing_q = target_q if chooser is None else chooser(next_obs)
+        wanted = td_target(batch, next_value(target_q, choosing_q, next_obs.action_mask))
+    taken = at_actions(q, batch["actions"])
+    return _td_loss(batch, nn.functional.huber_loss(taken, wanted, reduction="none"), taken, (taken - wanted).abs())
+
+
+class Critics(nn.Module):
+    """Q heads on one encoder. Without actions, they give [critics, B, choices].
+
+    With Box actions [B, d], or K of them for each row as [K, B, d], they give [critics, B] or [critics, K, B].
+    """
+
+    def __init__(self, setup: AlgorithmSetup, count: int) -> None:
+        super().__init__()
+        space = setup.action_space
+        inputs, outputs = (0, int(space.n)) if isinstance(space, Discrete) else (math.prod(space.shape or ()), 1)
+        self.encoder = setup.encoder("critic", central=True)
+        self.heads = Ensemble(setup.head(self.encoder.width + inputs, outputs) for _ in range(count))
+
+    def forward(self, obs: Observations, actions: Tensor | None = None) -> Tensor:
+        features = self.encoder(obs)
+        if actions is None:
+            return self.heads(features)
+        inputs = torch.cat([features.expand(*actions.shape[:-1], -1), actions], dim=-1)
+        return self.heads(inputs).squeeze(-1)
+
+    def at(self, obs: Observations, actions: Tensor) -> Tensor:
+        """The values of stored actions of either kind, [critics, B]."""
+        if actions.is_floating_point():
+            return self(obs, actions.reshape(len(actions), -1))
+        return at_actions(self(obs), actions)
+
+
+def critics_loss(batch: Batch, q: Tensor, next_values: Tensor) -> Loss:
+    """The squared TD error summed over the critics. [critics, B], [B]."""
+    errors = q - td_target(batch, next_values)
+    return _td_loss(batch, errors.square().sum(0), q.mean(0), errors.abs().mean(0))
+
+
+def _td_loss(batch: Batch, losses: Tensor, q: Tensor, td_error: Tensor) -> Loss:
+    """All [B]."""
+    mask = batch["mask"]
+    metrics = {"q_mean": masked_mean(q, mask), "td_error": masked_mean(td_error, mask)}
+    return Loss(masked_mean(batch["weights"] * losses, mask), metrics, priority=td_error)

@@ -1,0 +1,29 @@
+"""What a part's defaults may follow from. An env's name is not among it."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # it imports torch, and --help must not
+    from rltrain.spaces import Spaces
+
+
+@dataclass(frozen=True)
+class DataSize:
+    steps: int
+    """Those that are learned from."""
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """What a config's `suggest(problem)` gets. That method returns defaults for any settings, by their keys."""
+
+    spaces: "Spaces"
+    episode_steps: int | None = None
+    """The time limit or the horizon, if there is one."""
+    env_steps: float = math.inf
+    """The budget."""
+    seq_len: int | None = None
+    """Of a model with memory."""
+    data: DataSize | None = None

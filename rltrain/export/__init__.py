@@ -1,1 +1,0 @@
-"""What leaves rltrain from a saved run: an ONNX policy, or a video."""

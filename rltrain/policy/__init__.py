@@ -1,0 +1,1 @@
+"""One policy: from raw steps to actions and to losses."""

@@ -1,0 +1,142 @@
+"""What an algorithm is, and what it is given to build itself from."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rltrain.accelerate import Accelerator, FusedStep, Phase
+from rltrain.episodes.buffer import Batch, Buffer
+from rltrain.episodes.columnar import Episodes
+from rltrain.policy.batches import Batches
+from rltrain.policy.connectors import Pipeline
+from rltrain.policy.hyperparameters import Hyperparameters
+from rltrain.policy.networks import Encoder, Head, Model, Observations
+from rltrain.spaces import without_central
+from rltrain.support.means import Means
+from rltrain.trees import Tree
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean over the rows that are not padding. [B], [B] -> []."""
+    assert values.shape == mask.shape  # [B, 1] against [B] would broadcast to [B, B]
+    return (values * mask).sum() / mask.sum()
+
+
+class Algorithm(nn.Module):
+    """Networks, a loss and a schedule. Its config has `gamma` and `batch_size`, which other parts share."""
+
+    learns = True
+    """False for a fixed behaviour, such as random play. It is then never trained, and always gets noise."""
+    step: FusedStep
+    noise_width: int
+    """How many uniform numbers `act` needs for each row."""
+    updates_per_step: float = 1.0
+    """Roughly, for each step sampled. `compile=auto` estimates the length of the run from it."""
+    rows_per_step: int = 1
+    """How many rows the networks get for each step of a batch. The automatic speed settings follow from it."""
+
+    def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Tree]:
+        """`actions`, and any other columns to store with the step. Without noise, the greedy actions."""
+        raise NotImplementedError
+
+    def process(self, episodes: Episodes) -> None:
+        """Add columns to whole chunks before they are stored."""
+
+    def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
+        """The batches to learn from in this iteration. Each is learned from before the next is drawn."""
+        raise NotImplementedError
+
+    def with_noise(self, batch: Batch) -> Batch:
+        """The batch, plus whatever `setup.noise` the losses need."""
+        return batch
+
+    def update(self, batch: Batch) -> Tensor | None:
+        """Learn from a batch, and return its rows' new priorities if there are any."""
+        return self.step(self.with_noise(batch))
+
+
+class AlgorithmSetup:
+    def __init__(
+        self,
+        *,
+        pipeline: Pipeline,
+        model: Model,
+        batches: Batches,
+        hyperparameters: Hyperparameters,
+        accelerator: Accelerator,
+        learning: Callable[[], AbstractContextManager[None]],
+        bf16: bool,
+        seed: int,
+    ) -> None:
+        self._model, self._batches, self._accelerator = model, batches, accelerator
+        self._learning, self._bf16 = learning, bf16
+        self.observation_space = pipeline.observation_space
+        self.action_space = pipeline.action_map.policy_space
+        """The policy's actions: choices count from 0, and bounded dimensions span [-1, 1]."""
+        self.hyperparameter = hyperparameters.add
+        self.rng = np.random.default_rng(seed)
+        self.metrics = Means()
+        """For values that are logged from outside the loss."""
+        self.counters: dict[str, int] = {}
+        """For the schedule's own counts. They are saved in checkpoints."""
+        self.encoders: list[Encoder] = []
+        self.steps: list[FusedStep] = []
+
+    def encoder(self, name: str, *, central: bool = False) -> Encoder:
+        """A new encoder, whose memory is stored under this name. Only a `central` one sees a game's whole state."""
+        if any(encoder.name == name for encoder in self.encoders):
+            raise ValueError(f"There are two encoders named '{name}'. Rename one.")
+        space = self.observation_space if central else without_central(self.observation_space)
+        self.encoders.append(Encoder(name, self._model, space, bf16=self._bf16))
+        if (memory := self.encoders[-1].memory) is not None:
+            self._batches.add_memory(name, memory)
+        return self.encoders[-1]
+
+    def head(self, inputs: int, outputs: int, *, gain: float | None = None) -> Head:
+        return Head(self._model, inputs, outputs, gain=gain, bf16=self._bf16)
+
+    def network(self, name: str, outputs: int, *, gain: float | None = None) -> nn.Sequential:
+        """An encoder with a head: from `Observations` to [rows, outputs]."""
+        encoder = self.encoder(name)
+        return nn.Sequential(encoder, self.head(encoder.width, outputs, gain=gain))
+
+    def noise(self, batch: Batch, *shape: int) -> Tensor:
+        """Standard normal noise for a loss, [rows, *shape]. Put it in the batch: a compiled step draws nothing."""
+        return torch.from_numpy(self.rng.standard_normal((*batch["rewards"].shape, *shape), dtype=np.float32))
+
+    def fuse(self, *phases: Phase) -> FusedStep:
+        """One compiled update. Its losses get flat rows, with `obs` and `next_obs` as `Observations` and a `mask`."""
+        step = FusedStep(
+            phases,
+            self._accelerator,
+            prepare=self._batches.prepare,
+            finish_priority=self._batches.priority,
+            training=self._learning,
+        )
+        self.steps.append(step)
+        return step
+
+    def on_rows(
+        self, function: Callable[[Observations], Tensor], *, last_only: bool = False
+    ) -> Callable[[Episodes], np.ndarray]:
+        """Compile `function`. The call gives a column with its result at each chunk's observations, or its last."""
+        return self._batches.on_rows(function, last_only)
+
+    def state_dict(self) -> dict[str, Any]:
+        steps = [step.state_dict() for step in self.steps]
+        return {
+            "rng": self.rng.bit_generator.state,
+            "steps": steps,
+            "metrics": self.metrics.totals,
+            "counters": self.counters,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rng.bit_generator.state = state["rng"]
+        self.metrics.totals, self.counters = state["metrics"], state["counters"]
+        for step, saved in zip(self.steps, state["steps"], strict=True):
+            step.load_state_dict(saved)

@@ -1,0 +1,106 @@
+"""From a buffer's raw batch to what a loss sees. This is tensor code, compiled with the loss."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rltrain.accelerate import Accelerator
+from rltrain.episodes.buffer import Batch
+from rltrain.episodes.columnar import Episodes, concatenated_ranges
+from rltrain.episodes.minibatches import minibatches
+from rltrain.episodes.views import ABSENT, View
+from rltrain.policy.connectors import Pipeline, zero_unless
+from rltrain.policy.networks import Memory, Model, Observations, Sequences
+from rltrain.trees import Tree, blank_rows, leaves, tree_map
+
+_NOT_STEPS = ("index", "weights", "seq_lens", "started", "next_position")
+
+
+class Batches:
+    def __init__(self, pipeline: Pipeline, model: Model, accelerator: Accelerator, batch_size: int) -> None:
+        self._pipeline, self._model, self._accelerator, self._batch_size = pipeline, model, accelerator, batch_size
+        self.memories: dict[str, Memory] = {}
+        self.state_views: dict[str, View] = {}
+
+    def add_memory(self, name: str, memory: Memory) -> None:
+        self.memories[name] = memory
+        self.state_views[f"state.{name}"] = View(f"state.{name}", f"{-memory.depth}:-1")
+
+    def observations(self, raw: Mapping[str, Tree], prefix: str = "") -> Observations:
+        """Single steps. With memory, each is a sequence of one that starts from its stored state."""
+        values, action_mask = self._pipeline.forward(raw, prefix)
+        return Observations(values, action_mask, Sequences(1, self._past(raw)) if self.state_views else None)
+
+    def prepare(self, raw: Batch) -> Batch:
+        views = [*self._pipeline.views, *self.state_views]
+        batch = {name: value for name, value in raw.items() if name.removeprefix("next_") not in views}
+        if self._model.seq_len:
+            batch = self._flatten_sequences(batch, raw)
+        else:
+            batch["obs"] = self.observations(raw)
+            if "next_obs" in raw:
+                batch["next_obs"] = self.observations(raw, "next_")
+            if "mask" not in batch:
+                batch["mask"] = torch.ones_like(raw["rewards"])
+        for connector in self._pipeline.connectors:
+            connector.adjust_batch(batch)
+        return batch
+
+    def priority(self, per_step: Tensor, raw: Batch) -> Tensor:
+        """A sequence's priority mixes the largest and the mean of its steps'; Kapturowski et al. 2019."""
+        if not self._model.seq_len:
+            return per_step
+        mask = raw["mask"]
+        per_step = zero_unless(mask > 0, per_step.view_as(mask))
+        return 0.9 * per_step.amax(1) + 0.1 * per_step.sum(1) / mask.sum(1).clamp(min=1)
+
+    def on_rows(self, function: Callable[[Observations], Tensor], last_only: bool) -> Callable[[Episodes], np.ndarray]:
+        compiled = self._accelerator(torch.no_grad()(lambda raw: function(self.observations(raw))))
+
+        def on_rows(episodes: Episodes) -> np.ndarray:
+            rows = episodes.last_rows if last_only else concatenated_ranges(episodes.starts, episodes.lengths + 1)
+            size = 16 if last_only else min(max(self._batch_size, 256), 1024)
+            blocks = np.pad(rows, (0, -len(rows) % size), constant_values=ABSENT).reshape(-1, size)
+            views = self._pipeline.views | self.state_views
+            gathers = {name: episodes.locate(view, blocks) for name, view in views.items()}
+            results = [compiled(raw).to("cpu") for raw in minibatches(gathers, len(blocks))]
+            values = torch.cat(results).numpy()[: len(rows)]
+            column = blank_rows(values, episodes.offsets[-1])
+            column[rows] = values
+            return column
+
+        return on_rows
+
+    def _past(self, raw: Mapping[str, Tree]) -> dict[str, Tensor]:
+        """The stored states. A dataset has none, so its sequences start blank, as episodes do."""
+        like, past = leaves(raw["obs"])[0], {}
+        for name, memory in self.memories.items():
+            stored, shape = raw.get(f"state.{name}"), (len(like), memory.depth, memory.state_width)
+            past[name] = torch.zeros(shape, device=like.device) if stored is None else stored
+        return past
+
+    def _flatten_sequences(self, batch: Batch, raw: Batch) -> Batch:
+        """Padding becomes zeros here, since a mask alone would let a NaN through: 0 * NaN is NaN."""
+        real, burn_in = raw["mask"] > 0, self._model.burn_in
+        steps = {name: value for name, value in batch.items() if name not in _NOT_STEPS}
+        steps["weights"] = raw["weights"].unsqueeze(1).expand_as(real)
+        flat = tree_map(lambda value: value.flatten(0, 1), zero_unless(real, steps))
+        started, past = raw["started"] & real[:, :1], zero_unless(real[:, 0], self._past(raw))
+
+        def observations(read: Tensor, positions: Tensor | None) -> Observations:
+            length = read.shape[1]
+            window = {name: tree_map(lambda v: v[:, :length], raw[name]) for name in self._pipeline.views}
+            window = tree_map(lambda value: value.flatten(0, 1), zero_unless(read, window))
+            values, mask = self._pipeline.forward(window)
+            sequences = Sequences(length, past, started, burn_in, positions)
+            mask = None if mask is None else sequences.pick(mask.unflatten(0, (-1, length)))
+            return Observations(values, mask, sequences)
+
+        flat["obs"] = observations(torch.cat([started[:, :burn_in], real], dim=1), None)
+        if "next_position" in raw:
+            positions = torch.where(real, raw["next_position"], burn_in)
+            reached = torch.arange(started.shape[1], device=real.device) <= positions.amax(1, keepdim=True)
+            flat["next_obs"] = observations(started & reached, positions)
+        return flat

@@ -1,0 +1,123 @@
+"""Evaluation, on envs and random streams of its own."""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from rltrain.accelerate import Accelerator
+from rltrain.config.schema import Config
+from rltrain.errors import UserError
+from rltrain.policy.lineup import Lineup
+from rltrain.policy.module import PolicyModule
+from rltrain.protocols import BatchedEnv, EnvSource
+from rltrain.sampling.sampler import Sampler
+from rltrain.sampling.settings import SamplerSettings
+from rltrain.sampling.summaries import summarize
+from rltrain.support.seeding import derive_seed, global_generators
+
+_ENDLESS_HORIZON = 10_000
+Outcomes = dict[str, np.ndarray]
+
+
+def episode_shares(episodes: int, num_envs: int) -> np.ndarray:
+    """Each env plays a fixed share of the episodes: taking the first to finish would favour short ones."""
+    return (episodes + np.arange(num_envs)[::-1]) // num_envs
+
+
+class Evaluator:
+    """Every evaluation of a run meets the same env seeds, so their returns differ by the policy alone.
+
+    `scored` names the policies whose returns count as the run's. With `eval.opponent`, the lineup seats it already.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        source: EnvSource,
+        policies: Mapping[str, PolicyModule],
+        lineup: Lineup,
+        *,
+        scored: list[str],
+        horizon: int | None,
+    ) -> None:
+        self._config, self._scored, self._seed = config.eval, scored, derive_seed(config.seed, "evaluation")
+        self._lineup = lineup
+        if config.eval.episodes < len(lineup.seatings):
+            raise UserError(f"Each side must meet eval.opponent. Pass eval.episodes={len(lineup.seatings)} or more.")
+        horizon = config.eval.horizon or horizon
+        self._may_be_endless = horizon is None and source.time_limit is None
+        self._settings = SamplerSettings(
+            num_envs=max(min(config.eval.num_envs, config.eval.episodes), len(lineup.seatings)),
+            explore=config.eval.explore,
+            horizon=_ENDLESS_HORIZON if self._may_be_endless else horizon,
+            info_metrics=config.metrics.info,
+            env_kwargs=config.eval.env_kwargs,
+        )
+        accelerator = Accelerator(str(policies[scored[0]].accelerator.device), compile=False)
+        with global_generators(self._seed):
+            self._sampler = Sampler(source, policies, lineup, self._settings, accelerator)
+
+    @property
+    def envs(self) -> BatchedEnv:
+        return self._sampler.envs
+
+    def episodes(self) -> Outcomes:
+        """A row for each agent's episode, with the name of its `policy`."""
+        shares = episode_shares(self._config.episodes, self._settings.num_envs)
+        # A game is known to be over for all of its agents only once a later one has shown.
+        needed = shares + self._lineup.multi_agent
+        seen: list[set[int]] = [set() for _ in shares]
+        parts: list[Outcomes] = []
+        with global_generators(self._seed):
+            self._sampler.reset(self._seed)
+            while any(len(ids) < count for ids, count in zip(seen, needed, strict=True)):
+                for policy, finished in self._sampler.sample(ticks=20).finished.items():
+                    parts.append({**finished, "policy": np.full(len(finished["id"]), policy)})
+                    for env, episode in zip(finished["env"], finished["id"], strict=True):
+                        seen[env].add(episode)
+        table = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        counted = [episode for ids, share in zip(seen, shares, strict=True) for episode in sorted(ids)[:share]]
+        table = _rows(table, np.isin(table["id"], counted))
+        if self._may_be_endless and (table["length"] == _ENDLESS_HORIZON).any():
+            self._may_be_endless = False
+            logging.getLogger("rltrain").warning(
+                "The env has no time limit, so evaluation episodes were cut at %d steps. eval.horizon changes that.",
+                _ENDLESS_HORIZON,
+            )
+        return table
+
+    def evaluate(self, table: Outcomes | None = None) -> dict[str, float]:
+        """The metrics of `table`, or of new episodes."""
+        table = dict(table or self.episodes())
+        policies = table.pop("policy")
+        scored = np.isin(policies, self._scored)
+        metrics = summarize(_rows(table, scored), "eval_") | {"eval_return_std": float(table["return"][scored].std())}
+        if self._config.opponent:
+            return metrics | self._outcomes(
+                _rows(table, scored), _rows(table, np.char.startswith(policies, "opponent "))
+            )
+        for policy in np.unique(policies) if len(set(policies)) > 1 else ():
+            metrics |= summarize(_rows(table, policies == policy), f"{policy}/eval_")
+        return metrics
+
+    def _outcomes(self, ours: Outcomes, theirs: Outcomes) -> dict[str, float]:
+        """A win is a higher return than every opponent's in that game."""
+        best: dict[int, float] = {}
+        for game, total in zip(theirs["id"], theirs["return"], strict=True):
+            best[game] = max(total, best.get(game, -np.inf))
+        margins = ours["return"] - [best.get(game, 0.0) for game in ours["id"]]
+        sides = {f"{agent}/": margins[ours["agent"] == number] for number, agent in enumerate(self._lineup.seatings[0])}
+        return {
+            f"{prefix}eval_{outcome}_rate": float((sign * values > 0).mean())
+            for prefix, values in ({"": margins} | sides).items()
+            for outcome, sign in (("win", 1), ("loss", -1))
+            if len(values)
+        }
+
+    def close(self) -> None:
+        self._sampler.envs.close()
+
+
+def _rows(table: Outcomes, which: np.ndarray) -> Outcomes:
+    return {name: column[which] for name, column in table.items()}

@@ -1,0 +1,20 @@
+"""How a sampler steps its envs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerSettings:
+    num_envs: int
+    explore: bool = True
+    horizon: int | None = None
+    soft_horizon: bool = False
+    no_done_at_end: bool = False
+    info_metrics: Mapping[str, Any] = field(default_factory=dict)
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    stream: int = 0
+    """Samplers that feed one buffer need different streams, which keeps their episode ids apart."""
+    first_env: int = 0
+    """The number of this sampler's first env among all the run's."""

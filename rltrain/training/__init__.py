@@ -1,0 +1,1 @@
+"""A run in progress: its parts, its loop, and what falls due."""

@@ -1,0 +1,141 @@
+"""Builds the parts that a config selects."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from rltrain.accelerate import Accelerator
+from rltrain.config.compatibility import check_needs
+from rltrain.config.overriding import with_suggestions
+from rltrain.config.problem import DataSize, Problem
+from rltrain.config.registry import Registry
+from rltrain.config.schema import Config
+from rltrain.errors import UserError
+from rltrain.persistence.policy_file import PolicyFile
+from rltrain.policy.lineup import Agent
+from rltrain.protocols import EnvSource, Runner, RunnerSetup
+from rltrain.sampling.evaluation import Evaluator
+from rltrain.spaces import Spaces
+from rltrain.support.means import Means
+from rltrain.training.budget import Budget, choose_device, choose_threads
+from rltrain.training.callbacks import Callback
+from rltrain.training.feed import with_dataset
+from rltrain.training.learner import Learner
+from rltrain.training.roster import Roster, against_opponent, build_roster
+from rltrain.training.self_play import SelfPlay
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Assembly:
+    config: Config
+    """With all that was chosen on the way."""
+    budget: Budget
+    runner: Runner
+    roster: Roster
+    learners: dict[str, Learner]
+    evaluator: Evaluator | None
+    callbacks: list[Callback]
+    logged: Means
+
+
+def assemble(
+    config: Config,
+    stack: contextlib.ExitStack,
+    *,
+    env: Callable[..., Any] | None = None,
+    callbacks: Sequence[Callback] = (),
+    stored: Mapping[str, Any] | None = None,
+) -> Assembly:
+    """Whatever needs closing goes on `stack`. Nothing is written, so a refusal leaves no trace.
+
+    `stored` has the policies of the checkpoint that the run is about to go on from.
+    """
+    for package, error in Registry(config.plugins).broken.items():
+        logging.getLogger("rltrain").warning("Going on without %s, which failed to import (%s).", package, error)
+    check_needs(config)
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    source, logged = config.env.build(env), Means()
+    if source is not None:
+        config = with_suggestions(config, problem_of(config, source.agents(), source))
+    setup = RunnerSetup(config=config, env=source, log=logged.add)
+    runner: Runner = config.runner.build(setup)
+    stack.callback(runner.close)
+    online = runner.steps_per_action > 0
+    budget = Budget.of(config.stop, online=online)
+    if config.dataset.path and online:
+        runner = with_dataset(runner, setup)
+    problem = problem_of(config, runner.agents(), source, getattr(runner, "data", None))
+    if source is None or problem.data:  # only now is all known, and the runner's settings are past changing
+        unset = frozenset(key for key in config.unset if not key.startswith("runner."))
+        config = with_suggestions(dataclasses.replace(config, unset=unset), problem)
+    config, roster = _settle_hardware(config, runner, problem, stored or {})
+    if config.init_from and not stored:
+        saved = PolicyFile(config.init_from)
+        for name, agent in {name: agent for agent, name in roster.policy_of.items() if name in roster.trained}.items():
+            saved.initialize(roster.modules[name], saved.policy_for(agent))
+    learners = {name: Learner(roster.modules[name], runner) for name in roster.trained}
+    for learner in learners.values():
+        stack.callback(learner.buffer.close)
+
+    evaluator = None
+    if source is not None and config.eval.episodes:
+        players = against_opponent(config, roster.modules, roster.lineup)
+        evaluator = Evaluator(config, source, *players, scored=roster.trained, horizon=runner.horizon)
+        stack.callback(evaluator.close)
+
+    callbacks = [*(part.build() for part in config.callback), *callbacks]
+    policies, lineup = roster.modules, roster.lineup
+    if config.self_play.pool:
+        self_play = SelfPlay(config, roster)
+        policies, lineup, callbacks = policies | self_play.modules, self_play.lineup, [self_play, *callbacks]
+        if runner.steps_per_action < len(lineup.seatings):
+            raise UserError(
+                f"Self-play needs an env for each side. Pass runner.num_envs={len(lineup.seatings)} or more."
+            )
+    runner.start(policies, lineup)
+    return Assembly(
+        config=config,
+        budget=budget,
+        runner=runner,
+        roster=roster,
+        learners=learners,
+        evaluator=evaluator,
+        callbacks=callbacks,
+        logged=logged,
+    )
+
+
+def problem_of(
+    config: Config, agents: Mapping[Agent, Spaces], source: EnvSource | None, data: DataSize | None = None
+) -> Problem:
+    """With several agents, the first stands for all."""
+    limits = [config.value("runner.horizon"), source.time_limit if source else config.dataset.time_limit]
+    return Problem(
+        spaces=next(iter(agents.values())),
+        episode_steps=min(filter(None, limits), default=None),
+        env_steps=Budget.of(config.stop, online=True).env_steps,
+        seq_len=config.model.build().seq_len,
+        data=data,
+    )
+
+
+def _settle_hardware(
+    config: Config, runner: Runner, problem: Problem, stored: Mapping[str, Any]
+) -> tuple[Config, Roster]:
+    """Build on the CPU, choose device and threads by the networks' size, and build again if that means a GPU."""
+    torch.set_num_threads(1)
+
+    def build(device: str) -> Roster:
+        accelerator = Accelerator(device, cuda_graphs=config.compile != "false", strict=config.compile == "true")
+        return build_roster(config, runner.agents(), accelerator, problem, stored)
+
+    roster = build("cpu")
+    device = choose_device(config.device, roster.modules.values())
+    threads = config.threads or (choose_threads(roster.modules.values()) if device == "cpu" else 1)
+    roster = roster if device == "cpu" else build(device)
+    torch.set_num_threads(threads)
+    return dataclasses.replace(config, device=device, threads=threads), roster

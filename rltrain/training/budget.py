@@ -1,0 +1,88 @@
+"""How long a run is: its stop conditions, and what follows from its length and size."""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from rltrain.config.schema import Config, StopConfig
+from rltrain.errors import UserError
+from rltrain.policy.module import PolicyModule
+
+_COMPILE_SECONDS = 20.0  # a cold compile, about
+_FEWEST_STEPS = 10_000  # about what even an easy task takes to learn
+_THREAD_WORK = 4_000_000  # rows times weights of an update that keep one thread busy; above that a GPU pays too
+
+
+@dataclass(frozen=True)
+class Budget:
+    env_steps: float
+    updates: float
+    seconds: float
+
+    @classmethod
+    def of(cls, stop: StopConfig, *, online: bool) -> "Budget":
+        """The default budget applies only where the user set no stop condition."""
+        env_steps, updates = stop.env_steps, stop.updates
+        if env_steps and not online:
+            raise UserError(
+                f"This runner steps no env, so stop.env_steps would never be met. Use stop.updates={env_steps}."
+            )
+        if not (env_steps or updates or stop.seconds or stop.episode_return is not None):
+            env_steps, updates = (stop.default_steps, None) if online else (None, stop.default_steps)
+        return cls(env_steps or math.inf, updates or math.inf, stop.seconds or math.inf)
+
+    def reached(self, env_steps: int, updates: int, seconds: float) -> str | None:
+        if env_steps >= self.env_steps:
+            return "env_steps"
+        return "updates" if updates >= self.updates else "seconds" if seconds >= self.seconds else None
+
+    def progress(self, env_steps: int, updates: int, seconds: float) -> float:
+        """From 0 to 1. The clock counts only where nothing else does, so that a seed reproduces wherever it can."""
+        if self.env_steps == self.updates == math.inf:
+            return seconds / self.seconds
+        return max(env_steps / self.env_steps, updates / self.updates)
+
+
+def _work(module: PolicyModule) -> int:
+    rows = module.batch_size * module.algorithm.rows_per_step
+    return rows * sum(weight.numel() for weight in module.parameters())
+
+
+def choose_threads(modules: Iterable[PolicyModule]) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores, 8, max(map(_work, modules)) // _THREAD_WORK))
+
+
+def choose_device(requested: str, modules: Iterable[PolicyModule]) -> str:
+    if requested == "auto":
+        return "cuda" if max(map(_work, modules)) >= _THREAD_WORK and torch.cuda.is_available() else "cpu"
+    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if requested not in available and not (requested == "cuda" and len(available) > 1):
+        raise UserError(f"device={requested} is not available here. Choices: auto, {', '.join(available)}.")
+    return requested
+
+
+def compile_after(config: Config, budget: Budget, modules: Iterable[PolicyModule], steps_per_action: int) -> float:
+    """The number of updates after which to compile: 0, infinity, or for a run of unknown length the break-even point.
+
+    It depends on the config alone, never on timing or on the cache, so that a seed reproduces.
+    """
+    if config.compile != "auto":
+        return 0 if config.compile == "true" else math.inf
+    modules = list(modules)
+    updates_per_step = sum(module.algorithm.updates_per_step for module in modules)
+    # Seconds that compiling saves on each update, and on the acting between two updates.
+    saving = 7e-4 + max(map(_work, modules)) * 3e-11
+    saving += 5e-5 / (steps_per_action * updates_per_step) if steps_per_action else 0
+    # A memory model repeats its operations for each step of a sequence, in an eager update and in the compiler.
+    unrolled = max((module.model.seq_len or 0) + module.model.burn_in for module in modules)
+    cost = _COMPILE_SECONDS + 1.5 * unrolled
+    break_even = cost / (saving + 4e-4 * unrolled)
+    updates = min(budget.updates, budget.env_steps * updates_per_step)
+    if updates < break_even or budget.seconds < 2 * cost:
+        return math.inf
+    may_end_sooner = config.stop.episode_return is not None and _FEWEST_STEPS * updates_per_step < break_even
+    return break_even if may_end_sooner else 0

@@ -1,0 +1,91 @@
+"""A policy that is being trained, with its buffer."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from rltrain.episodes.buffer import Batch, Buffer
+from rltrain.episodes.columnar import Episodes
+from rltrain.errors import UserError
+from rltrain.policy.module import PolicyModule
+from rltrain.protocols import Runner
+from rltrain.trees import tree_map
+
+
+class Learner:
+    def __init__(self, module: PolicyModule, runner: Runner | None = None) -> None:
+        self.module = module
+        online, data = runner is None or runner.steps_per_action > 0, getattr(runner, "data", None)
+        spec = dataclasses.replace(
+            module.batch_spec(stored_states=online),
+            fragment_length=getattr(runner, "fragment_length", None),
+            # Fresh steps push the oldest out, so leave room for as many again.
+            least_capacity=data.steps * (1 + online) if data else 0,
+        )
+        self.buffer: Buffer = module.config.buffer.build(spec)
+        self.updates = 0
+        # Plain attributes: a submodule look-up costs a microsecond, and these are read at every env step.
+        self._pipeline, self._algorithm, self._rows = module.pipeline, module.algorithm, spec.batch_size
+
+    def process(self, episodes: Episodes) -> None:
+        self._pipeline.process(episodes)
+        self._algorithm.process(episodes)
+
+    def store(self, episodes: Episodes, *, logged: bool) -> None:
+        """Steps from a dataset are `logged`, and none of them may be lost."""
+        before = len(self.buffer) if logged else 0
+        self.buffer.add(episodes)
+        if logged and len(self.buffer) < before + episodes.steps:
+            raise UserError(
+                f"{self.module.config.buffer} holds {len(self.buffer):,} steps, and the dataset has more. "
+                "Raise its capacity, or use buffer=uniform."
+            )
+
+    def batches(self, fresh_steps: int) -> Iterator[Batch]:
+        return self._algorithm.batches(self.buffer, fresh_steps)
+
+    def update(self, batch: Batch) -> torch.Tensor | None:
+        """Learn from a batch, and return priorities if both the algorithm and the buffer deal in them."""
+        rows = batch["index"].shape[0]
+        if not rows:
+            return None
+        priorities = self._algorithm.update(batch if rows == self._rows else _padded(batch, self._rows))
+        self.updates += 1
+        if priorities is None or not self.buffer.prioritized:
+            return None
+        self.check_finite()
+        return priorities.cpu()[:rows]
+
+    def observe(self, episodes: Episodes) -> None:
+        self._pipeline.observe(episodes, self.module.accelerator.tensors)
+
+    def check_finite(self) -> None:
+        for step in self.module.setup.steps:
+            step.check_finite()
+
+    def take_metrics(self) -> dict[str, float]:
+        self.check_finite()
+        metrics = self.module.setup.metrics.take()
+        for step in self.module.setup.steps:
+            metrics |= step.take_metrics()
+        return metrics | self.module.hyperparameters.values
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "updates": self.updates,
+            "algorithm": self.module.setup.state_dict(),
+            "buffer": getattr(self.buffer, "checkpoint_state", self.buffer.state_dict)(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates = state["updates"]
+        self.module.setup.load_state_dict(state["algorithm"])
+        self.buffer.load_state_dict(state["buffer"])
+
+
+def _padded(batch: Batch, rows: int) -> Batch:
+    """A new shape would be a new compile."""
+    batch = {"mask": torch.ones_like(batch["rewards"])} | batch
+    return tree_map(lambda values: torch.cat([values, values.new_zeros(rows - len(values), *values.shape[1:])]), batch)

@@ -1,0 +1,64 @@
+"""Decides when a run's policy, its best policy and its checkpoints are written."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rltrain.config.schema import CheckpointConfig
+from rltrain.errors import UserError
+from rltrain.persistence.checkpoints import Checkpoints
+from rltrain.persistence.layout import BEST_FILE, POLICY_FILE
+from rltrain.persistence.migrations import VERSION, read_state
+from rltrain.persistence.policy_file import policy_state
+from rltrain.support import states
+from rltrain.training.progress import Progress
+from rltrain.training.roster import Roster
+
+StateGetter = Callable[[], dict[str, Any]]
+
+
+class Saver:
+    def __init__(self, config: CheckpointConfig, directory: Path, roster: Roster, checkpoints: Checkpoints) -> None:
+        self._config, self._directory, self._roster, self._checkpoints = config, directory, roster, checkpoints
+        best = directory / BEST_FILE  # it may be newer than the checkpoint
+        self._best = read_state(best)["eval_return_mean"] if best.exists() else -math.inf
+        self.request()  # the first checkpoint comes before the first step
+
+    def request(self) -> None:
+        self._saved_at = -math.inf
+
+    def keep_if_best(self, eval_return: float, env_steps: int) -> None:
+        if eval_return > self._best:
+            self._best = eval_return
+            state = self._policy() | {"eval_return_mean": eval_return, "env_steps": env_steps}
+            states.save(self._directory / BEST_FILE, state, version=VERSION)
+
+    def save_if_due(self, progress: Progress, state: StateGetter) -> None:
+        if time.monotonic() - self._saved_at >= self._config.every_seconds and self._config.enabled:
+            try:
+                self.save(progress, state)
+            except OSError as error:
+                logging.getLogger("rltrain").warning("No checkpoint was written (%s). The last one is whole.", error)
+
+    def save(self, progress: Progress, state: StateGetter) -> None:
+        try:
+            with progress.off_the_clock("checkpoint_seconds"):
+                self._write(progress.iterations, state)
+        finally:
+            self._saved_at = time.monotonic()
+
+    def _write(self, iteration: int, state: StateGetter) -> None:
+        for name, module in self._roster.modules.items():
+            if not all(math.isfinite(weight.detach().sum()) for weight in module.parameters()):
+                raise UserError(f"The weights of policy '{name}' became NaN or infinite. Lower the learning rate.")
+        policy = self._policy()
+        if iteration:
+            states.save(self._directory / POLICY_FILE, policy, version=VERSION)
+        if self._config.enabled:
+            self._checkpoints.save(policy | state(), iteration=iteration)
+
+    def _policy(self) -> dict[str, Any]:
+        return policy_state(self._roster.modules, self._roster.policy_of, self._roster.trained)

@@ -1,0 +1,156 @@
+"""What falls due around the driver's iterations: schedules, callbacks, rows of metrics, checkpoints and the end."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rltrain.protocols import Sample
+from rltrain.support.seeding import global_state, set_global_state
+from rltrain.training.assembly import Assembly
+from rltrain.training.budget import compile_after
+from rltrain.training.callbacks import Callback, EpisodeResult
+from rltrain.training.progress import Progress
+from rltrain.training.reporter import Reporter
+from rltrain.training.run import Run
+from rltrain.training.saver import Saver
+
+
+class Session:
+    def __init__(self, parts: Assembly, directory: Path, provenance: Mapping[str, Any], saver: Saver) -> None:
+        config, runner = parts.config, parts.runner
+        self._parts, self._saver, self._goal = parts, saver, config.stop.episode_return
+        self.progress = Progress(parts.budget, online=runner.steps_per_action > 0)
+        self._reporter = Reporter(
+            config, self.progress, parts.learners, list(parts.roster.modules), parts.logged, self._evaluate
+        )
+        self.run = Run(
+            config=config,
+            directory=directory,
+            provenance=provenance,
+            learners=parts.learners,
+            progress=self.progress,
+            runner=runner,
+            eval_envs=parts.evaluator.envs if parts.evaluator else None,
+            logged=parts.logged,
+            request_checkpoint=saver.request,
+        )
+        names = [type(callback).__name__ for callback in parts.callbacks]
+        self._callbacks = {f"{name} {names[:i].count(name)}": parts.callbacks[i] for i, name in enumerate(names)}
+        self._episode_callbacks = [c for c in parts.callbacks if type(c).on_episode_end is not Callback.on_episode_end]
+        self._agents = list(runner.agents())
+        modules = [learner.module for learner in parts.learners.values()]
+        self._hyperparameters = [module.hyperparameters for module in modules]
+        self._accelerator = modules[0].accelerator
+        self._compile_after = compile_after(config, parts.budget, modules, runner.steps_per_action)
+
+    def open(self, state: dict[str, Any] | None, stack: contextlib.ExitStack) -> None:
+        """Go back to a checkpoint, if there is one. Loggers are built after that, so they open on the true position."""
+        if state:
+            self._restore(state)
+        for part in self._parts.config.logger:
+            logger = self._reporter.loggers[part.plugin.name] = part.build(self.run)
+            stack.callback(logger.close)
+            if state and part.plugin.name in state["loggers"]:
+                logger.load_state_dict(state["loggers"][part.plugin.name])
+
+    def start(self) -> None:
+        for callback in self._parts.callbacks:
+            callback.on_start(self.run)
+        self.progress.start_clock()
+        self._advance_schedules()
+        self._close_iteration()
+
+    def end_sampling(self) -> None:
+        self.progress.timers["sample_seconds"] += self.progress.tick()
+
+    def end_iteration(self, sample: Sample) -> None:
+        progress = self.progress
+        progress.iterations += 1
+        progress.env_steps += sample.env_steps
+        progress.updates = 0
+        for learner in self._parts.learners.values():
+            learner.check_finite()
+            progress.updates += learner.updates
+        progress.tick()
+        self._advance_schedules()
+        for policy, finished in sample.finished.items():
+            self._end_episodes(policy, finished)
+        for callback in self._parts.callbacks:
+            callback.on_iteration_end(self.run)
+        self._close_iteration()
+
+    def save(self) -> None:
+        self._saver.save(self.progress, self._state)
+
+    def finish(self) -> None:
+        self._reporter.finish()
+
+    def _advance_schedules(self) -> None:
+        progress, spent = self.progress, self.progress.spent
+        for hyperparameters in self._hyperparameters:
+            hyperparameters.advance(progress=spent, env_steps=progress.env_steps)
+        self._accelerator.compile = progress.updates >= self._compile_after
+        self._accelerator.starting = not progress.updates
+        self._accelerator.epoch += 1
+
+    def _close_iteration(self) -> None:
+        self.progress.check_budget()
+        if not self.progress.stop_reason:  # the last row is written by `finish`
+            self._reporter.write_if_due()
+            self._saver.save_if_due(self.progress, self._state)
+
+    def _end_episodes(self, policy: str, finished: Mapping[str, np.ndarray]) -> None:
+        self._reporter.add_episodes(policy, finished)
+        window = self._reporter.episodes
+        if self._goal is not None and policy in self._parts.learners and window.total >= window.size:
+            self._check_return(window.episodes()["return"].mean())
+        for i in range(len(finished["return"]) if self._episode_callbacks else 0):
+            values = {name: column[i].item() for name, column in finished.items() if not np.isnan(column[i])}
+            env, agent, total, length, _ = map(values.pop, ("env", "agent", "return", "length", "id"))
+            for callback in self._episode_callbacks:
+                callback.on_episode_end(
+                    self.run, EpisodeResult(policy, env, self._agents[agent], total, length, values)
+                )
+
+    def _check_return(self, mean: float) -> None:
+        if self._goal is not None and mean >= self._goal:
+            self.progress.stop("episode_return")
+
+    def _evaluate(self) -> dict[str, float]:
+        evaluator = self._parts.evaluator
+        results = (evaluator.evaluate() if evaluator else {}) | self._parts.runner.evaluate()
+        for callback in self._parts.callbacks if results else ():
+            callback.on_evaluation_end(self.run, results)
+        if "eval_return_mean" in results:
+            self._check_return(results["eval_return_mean"])
+            self._saver.keep_if_best(results["eval_return_mean"], self.progress.env_steps)
+        return results
+
+    def _state(self) -> dict[str, Any]:
+        run = self._reporter.state_dict()
+        run["counters"] |= self.progress.counters()
+        run |= {
+            "timers": self.progress.timers,
+            "runner": self._parts.runner.state_dict(),
+            "learners": {name: learner.state_dict() for name, learner in self._parts.learners.items()},
+            "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
+        }
+        loggers = {name: logger.state_dict() for name, logger in self._reporter.loggers.items()}
+        return {"run": run, "loggers": loggers, "generators": global_state()}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        run = state["run"]
+        for name, module in self._parts.roster.modules.items():
+            module.load_state_dict(state["policies"][name]["weights"])
+        self.progress.restore(run["counters"], run["timers"])
+        self._reporter.load_state_dict(run)
+        self._parts.runner.load_state_dict(run["runner"])
+        for name, learner in self._parts.learners.items():
+            learner.load_state_dict(run["learners"][name])
+        for name, callback in self._callbacks.items():
+            if name in run["callbacks"]:  # a resumed run may gain a callback
+                callback.load_state_dict(run["callbacks"][name])
+        set_global_state(state["generators"])
