@@ -51,11 +51,14 @@ class Shape:
     def overrides(self) -> list[str]:
         ratio = self.passes / (self.num_envs * self.fragment)
         replay = [f"algorithm.replay_ratio={ratio}", "algorithm.learning_starts=100", "buffer.n_step=1"]
-        own = {"ppo": [f"algorithm.epochs={self.passes}"], "dqn": [*replay, "algorithm.double=false"], "sac": replay}
+        plain_dqn = ["algorithm.double=false", "algorithm.dueling=false", "algorithm.target_every=128"]
+        own = {"ppo": [f"algorithm.epochs={self.passes}"], "dqn": [*replay, *plain_dqn], "sac": replay}
         rates = ["algorithm.lr=3e-4", "algorithm.lr_schedule=constant"] if self.algorithm != "sac" else []
         env = self.env.replace("wide_envs:", "benchmarks/wide_envs.py:")
         sizes = [f"runner.num_envs={self.num_envs}", f"runner.fragment_length={self.fragment}"]
         sizes += [f"algorithm.batch_size={self.batch}", f"model.hidden={list(self.hidden)}"]
+        sizes += [f"model.activation={'tanh' if self.algorithm == 'ppo' else 'relu'}", "model.layer_norm=false"]
+        sizes += ["algorithm.noise_hold=1"]
         return [f"algorithm={self.algorithm}", f"env.id={env}", *sizes, *own[self.algorithm], *rates, "compile=true"]
 
     def __str__(self) -> str:

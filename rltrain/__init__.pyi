@@ -19,6 +19,7 @@ from .episodes.columnar import Episodes as Episodes
 from .episodes.columnar import concatenated_ranges as concatenated_ranges
 from .episodes.minibatches import minibatches as minibatches
 from .episodes.multi_agent import MultiAgentEpisode as MultiAgentEpisode
+from .episodes.returns import discounted_sums as discounted_sums
 from .episodes.single_agent import SingleAgentEpisode as SingleAgentEpisode
 from .episodes.views import ABSENT as ABSENT
 from .episodes.views import PRESENT as PRESENT
@@ -34,11 +35,12 @@ from .policy.connectors import Connector as Connector
 from .policy.connectors import ConnectorSetup as ConnectorSetup
 from .policy.connectors import zero_unless as zero_unless
 from .policy.ensemble import Ensemble as Ensemble
-from .policy.hyperparameters import SCHEDULES as SCHEDULES
 from .policy.module import PolicyModule as PolicyModule
 from .policy.networks import Memory as Memory
 from .policy.networks import Model as Model
 from .policy.networks import Observations as Observations
+from .policy.normalization import RewardScaler as RewardScaler
+from .policy.normalization import Standardizer as Standardizer
 from .sampling.sampler import Sampler as Sampler
 from .sampling.settings import SamplerSettings as SamplerSettings
 from .serving.policy import Policy as Policy
@@ -47,6 +49,7 @@ from .support.fields import check_ranges as check_ranges
 from .support.fields import setting as setting
 from .support.imports import import_module as import_module
 from .support.imports import import_object as import_object
+from .support.moments import Moments as Moments
 from .support.seeding import derive_seed as derive_seed
 from .support.seeding import global_generators as global_generators
 from .support.seeding import global_state as global_state

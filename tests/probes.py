@@ -119,7 +119,8 @@ def config_of(*overrides):
 
 
 def module_for(env, *overrides, accelerator=None):
-    config = config_of(*overrides)
+    """In the env's units unless the overrides say otherwise, so that a test can work its numbers out by hand."""
+    config = config_of("normalize=false", *overrides)
     source = config.env.build(env)
     return PolicyModule("default", config, source.agents()[None], accelerator or Accelerator(compile=False)), source
 

@@ -14,12 +14,12 @@ def rltrain_register(register: Register) -> None:
         path = f"{__name__}.{kind}s.{module}"
         register(kind, name, f"{path}:{factory}", *([f"{path}:{config}"] if config else []), **declarations)
 
-    add("algorithm", "ppo", "ppo", "PPO", "PPOConfig", needs=[FRESH, ENV], usual={"model.init": "orthogonal"})
+    add("algorithm", "ppo", "ppo", "PPO", "PPOConfig", needs=[FRESH, ENV])
     off_policy = {"needs": [REPLAY], "brings": {"buffer": "uniform"}}
-    wide = {"model.hidden": [256, 256], "model.activation": "relu", "runner.num_envs": 1}
-    dqn = wide | {"runner.fragment_length": 16, "buffer.n_step": 3, "stop.default_steps": 50_000}
+    layers = {"model.hidden": [128, 128], "model.activation": "relu", "model.layer_norm": True, "runner.num_envs": 1}
+    dqn = layers | {"runner.fragment_length": 16, "buffer.n_step": 3, "stop.default_steps": 50_000}
     add("algorithm", "dqn", "dqn", "DQN", "DQNConfig", actions=["Discrete"], usual=dqn, **off_policy)
-    sac = wide | {"runner.fragment_length": 1, "stop.default_steps": 20_000}
+    sac = layers | {"runner.fragment_length": 8, "stop.default_steps": 20_000}
     add("algorithm", "sac", "sac", "SAC", "SACConfig", actions=["bounded Box", "Discrete"], usual=sac, **off_policy)
     add("algorithm", "random", "random", "Random", "RandomConfig")
 

@@ -24,7 +24,8 @@ def rltrain_register(register: Register) -> None:
             f"{module}:{name.upper()}Config",
             brings={"buffer": "uniform", "runner": "offline"},
             usual={
-                "model.hidden": [256, 256],
+                "model.hidden": [128, 128],
+                "model.layer_norm": True,
                 "model.activation": "relu",
                 "stop.default_steps": updates,
                 "runner.num_envs": 1,  # for fine-tuning online

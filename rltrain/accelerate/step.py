@@ -94,7 +94,7 @@ class FusedStep:
                 bad = ", ".join(name for name, mean in totals.means().items() if not math.isfinite(mean))
                 raise NonFiniteError(
                     f"The {phase} loss became NaN or infinite by update {self.calls} (not finite: {bad}). "
-                    "Lower the learning rate, or scale the data with connector=[normalize_obs,normalize_reward]."
+                    "Lower the learning rate, and leave normalize=true."
                 )
 
     def take_metrics(self) -> dict[str, float]:

@@ -13,6 +13,7 @@ class DataSize:
     steps: int
     """Those that are learned from."""
     bytes: int
+    longest_episode: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +22,7 @@ class Problem:
 
     spaces: "Spaces"
     episode_steps: int | None = None
-    """The time limit or the horizon, if there is one."""
+    """The time limit or the horizon, or else a dataset's longest episode, if any is known."""
     env_steps: float = math.inf
     """The budget."""
     seq_len: int | None = None

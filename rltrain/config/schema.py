@@ -1,5 +1,6 @@
 """The settings that belong to no plugin, and the typed whole."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,6 +65,7 @@ class Settings:
     threads: int | None = setting(None, "CPU threads; by default as many as an update keeps busy", at_least=1)
     compile: str = setting("auto", "auto compiles runs long enough to gain", choices=("auto", "true", "false"))
     precision: str = setting("fp32", "bf16 runs the hidden layers in bfloat16", choices=("fp32", "bf16"))
+    normalize: bool = setting(True, "Free learning of the units of observations and rewards")
     plugins: list[str] = setting([], "Local files with plugins or env registrations")
     objective: str = setting("eval_return_mean", "The metric that a sweep ranks and searches by; -name minimises it")
     init_from: str | None = setting(None, "A run whose weights and statistics to start from", path=True)
@@ -87,6 +89,12 @@ class Part:
     def build(self, *arguments: Any) -> Any:
         return self.plugin.build(self.config, *arguments)
 
+    @property
+    def inherited(self) -> list[str]:
+        """The keys of the settings that shape networks, which all of a model's do."""
+        kind, own = self.plugin.kind, dataclasses.fields(self.config)
+        return [f"{kind}.{item.name}" for item in own if kind == "model" or item.metadata.get("inherited")]
+
     def __str__(self) -> str:
         return f"{self.plugin.kind}={self.plugin.name}"
 
@@ -108,6 +116,10 @@ class Config(Settings):
     def parts(self) -> list[Part]:
         singles = [self.algorithm, self.buffer, self.runner, self.model, self.env]
         return [*singles, *self.connector, *self.logger, *self.callback]
+
+    @property
+    def replays(self) -> bool:
+        return "replay" in self.buffer.plugin.gives
 
     def value(self, key: str) -> Any:
         """A setting that parts share with the core, such as `runner.horizon`; `None` if the selected part lacks it."""

@@ -1,6 +1,6 @@
 """What a buffer is, and what a learner asks of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -41,6 +41,8 @@ class BatchSpec:
     """The most steps of one env that arrive together, where the runner says."""
     least_capacity: int = 0
     """Room that a dataset needs. A buffer that loses any of its steps is refused."""
+    hyperparameter: Callable[..., Any] = lambda name, value, *_, **__: value
+    """As an algorithm's `setup.hyperparameter`; read the result with `float`. Outside a run it stays as it is."""
 
 
 class Buffer(Stateful, Protocol):

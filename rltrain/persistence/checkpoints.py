@@ -11,7 +11,7 @@ import numpy as np
 
 from rltrain.episodes.buffer import StampedRows
 from rltrain.errors import UserError
-from rltrain.persistence.migrations import VERSION, read_state
+from rltrain.persistence.migrations import VERSION, current_state
 from rltrain.support import states
 
 _SEGMENTS = "__segments__"
@@ -42,7 +42,8 @@ class Checkpoints:
         for path in reversed(self.paths()):
             try:
                 self._logs = {}
-                state = self._open_rows(read_state(path), "", self._logs)
+                state, version = states.load_with_version(path, version=VERSION)
+                state = self._open_rows(state, "", self._logs)
                 for name in _names(self._logs):
                     self._read_segment(name)
             except states.DamagedFileError as error:
@@ -50,7 +51,9 @@ class Checkpoints:
                 continue
             if damage:
                 logging.getLogger("rltrain").warning("%s Going on from %s.", damage, path.name)
-            return state
+            if version < VERSION:
+                self._logs = {}  # rows may have another layout by now, so the next checkpoint writes its own
+            return current_state(state, version)
         if damage:
             raise UserError(f"{damage} No other checkpoint is whole. To keep the weights, start a run with init_from.")
         return None

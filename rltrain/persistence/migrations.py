@@ -4,20 +4,32 @@ A change to a stored format, or a new setting whose default differs from how old
 adds a step here. Stored configs hold every setting that existed, so a changed default alone needs none.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rltrain.errors import UserError
+import numpy as np
 
-VERSION = 1
+from rltrain.errors import UserError
+from rltrain.trees import leaves
+
+VERSION = 2
 """Of configs, policies, checkpoints and their segments."""
 VERSION_KEY = "format_version"
 
-_ADDED_SETTINGS: dict[int, dict[str, Any]] = {}
+_ADDED_SETTINGS: dict[int, dict[str, Any]] = {
+    2: {
+        "normalize": False,
+        "algorithm.noise_hold": 1,
+        "algorithm.noise_hold_steps": 1,
+        "buffer.beta_schedule": "constant",
+        "connector.normalize_obs.eps": 1e-8,
+        "connector.normalize_reward.eps": 1e-8,
+        "model.norm_gains": True,
+    },
+}
 """By version, the settings that it added, with the values at which a run behaves as it did before."""
-_STATE_STEPS: dict[int, Callable[[dict[str, Any]], None]] = {}
-"""By version, what brings a policy or a checkpoint of the version before up to it."""
 
 
 def current_config(values: Mapping[str, Any], version: int) -> dict[str, Any]:
@@ -36,13 +48,41 @@ def read_config(values: dict[str, Any], path: Path) -> dict[str, Any]:
     return current_config(values, version)
 
 
-def read_state(path: Path) -> dict[str, Any]:
-    """A policy or a checkpoint."""
-    from rltrain.support import states  # it imports torch, which a sweep's launcher and a report do without
-
-    state, version = states.load_with_version(path, version=VERSION)
+def current_state(state: dict[str, Any], version: int) -> dict[str, Any]:
+    """A policy, or a checkpoint whose rows have been opened."""
     for policy in state["policies"].values():
         policy["config"] = current_config(policy["config"], version)
     for step in range(version + 1, VERSION + 1):
         _STATE_STEPS[step](state)
     return state
+
+
+def _to_version_2(state: dict[str, Any]) -> None:
+    if "run" not in state:  # a policy
+        return
+    state["run"]["history"] = {"bins": [], "width": 1}
+    for learner in state["run"]["learners"].values():
+        learner["statistics"] = {"steps": 0, "taken": 0, "waiting": []}
+        if "reward_scale" in learner["buffer"].get("columns", ()):
+            _unscale_rewards(learner["buffer"])
+
+
+def _unscale_rewards(buffer: dict[str, Any]) -> None:
+    """Replay held each reward times a scale, first in its row, and that scale in a column. Now it holds the reward."""
+    names = list(buffer["columns"])
+    earlier = [leaf for name in names[: names.index("reward_scale")] for leaf in leaves(buffer["columns"][name])]
+    at = 4 + sum(leaf.itemsize * math.prod(leaf.shape[1:]) for leaf in earlier)
+
+    def unscaled(part: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        rewards, scales = (part["data"][:, start : start + 4].copy().view(np.float32) for start in (0, at))
+        data = np.delete(part["data"], slice(at, at + 4), axis=1)
+        data[:, :4] = np.divide(rewards, scales, out=np.zeros_like(rewards), where=scales > 0).view(np.uint8)
+        return part | {"data": data}
+
+    del buffer["columns"]["reward_scale"]
+    buffer["width"] -= 4
+    buffer["rows"] = map(unscaled, buffer["rows"])
+
+
+_STATE_STEPS: dict[int, Callable[[dict[str, Any]], None]] = {2: _to_version_2}
+"""By version, what brings a policy or a checkpoint of the version before up to it."""

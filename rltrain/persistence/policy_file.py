@@ -11,10 +11,12 @@ from rltrain.config import typed
 from rltrain.config.schema import Config
 from rltrain.errors import UserError, unknown
 from rltrain.persistence.layout import POLICY_FILE
-from rltrain.persistence.migrations import read_state
+from rltrain.persistence.migrations import VERSION, current_state
 from rltrain.policy.lineup import Agent
 from rltrain.policy.module import PolicyModule
 from rltrain.spaces import Spaces, space_from_state, space_to_state
+from rltrain.support import states
+from rltrain.trees import flattened
 
 
 def policy_state(
@@ -52,7 +54,9 @@ class PolicyFile:
         self.path = Path(path) if Path(path).is_file() else Path(path, POLICY_FILE)
         if not self.path.is_file():
             raise UserError(f"There is no {POLICY_FILE} in {path}. Give the folder that training printed at its end.")
-        state = read_state(self.path)
+        state, version = states.load_with_version(self.path, version=VERSION)
+        state.pop("run", None)  # of a checkpoint, only the policies count
+        state = current_state(state, version)
         self._policies: dict[str, Any] = state["policies"]
         self.policy_of: dict[Agent, str] = dict(state["policy_of"])
         self.trained: list[str] = state["trained"]
@@ -64,6 +68,11 @@ class PolicyFile:
 
     def config_values(self, name: str) -> dict[str, Any]:
         return self._policies[name]["config"]
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """By their dotted keys."""
+        values = self.config_values(name)
+        return values.get("usual", {}) | flattened(values)
 
     def spaces(self, name: str) -> Spaces:
         saved = self._policies[name]
@@ -96,6 +105,8 @@ class PolicyFile:
             raise UserError(
                 f"{self.path} needs its connectors. Pass connector=[{','.join(saved['config']['connector'])}]."
             )
+        if module.config.normalize != (normalize := self.settings(name)["normalize"]):
+            raise UserError(f"{self.path} would act otherwise in other units. Pass normalize={str(normalize).lower()}.")
         wanted = [key for key in own if hyperparameters or not key.startswith("hyperparameters.")]
         weights = {key: saved["weights"][key] for key in wanted if key in saved["weights"]}
         unfit = [key for key, value in weights.items() if getattr(value, "shape", 0) != getattr(own[key], "shape", 0)]

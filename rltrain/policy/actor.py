@@ -9,8 +9,10 @@ import torch
 from rltrain.accelerate import Accelerator
 from rltrain.accelerate.recording import Untraceable, record
 from rltrain.episodes.views import PRESENT, follows_observations
-from rltrain.policy.connectors import select, zero_unless
+from rltrain.policy.connectors import zero_unless
 from rltrain.policy.module import PolicyModule
+from rltrain.policy.noise import Noise
+from rltrain.policy.pipeline import select
 from rltrain.trees import Tree, assign, blank_rows, leaves, tree_map
 
 
@@ -90,21 +92,22 @@ class Actor:
         rng: np.random.Generator | None,
         slots: int | None = None,
     ) -> None:
-        self._step, self._accelerator, self._rng = ActingStep(module), accelerator, rng
+        self._step, self._accelerator = ActingStep(module), accelerator
         self.inputs = self._step.blank_inputs(rows)
         history = self._step.blank_history(rows if slots is None else slots + 1)
         if history and slots is not None:
             self.inputs["slots"] = np.zeros(rows, np.int64)
         if rng is not None:
             self.inputs["noise"] = np.zeros((rows, module.algorithm.noise_width), np.float32)
+        self.noise = rng and Noise(self.inputs["noise"], rng, module.algorithm.noise_hold)
         self._history = accelerator.tensors(history)
         self._on_cpu, self._result = accelerator.device.type == "cpu", None
         self._calls: dict[bool, Callable[[], Tree]] = {}
 
     def __call__(self) -> dict[str, Tree]:
         """The algorithm's outputs, and `env_actions`. The next call may overwrite them."""
-        if self._rng is not None:
-            self._rng.random(out=self.inputs["noise"], dtype=np.float32)
+        if self.noise:
+            self.noise.draw()
         call = self._calls.get(self._accelerator.compile)
         if call is None:
             tensors = tree_map(torch.from_numpy, self.inputs)
@@ -126,7 +129,7 @@ class Actor:
         return {
             "history": leaves(self._history),
             "pending": pending,
-            "rng": self._rng and self._rng.bit_generator.state,
+            **(self.noise.state_dict() if self.noise else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -134,5 +137,5 @@ class Actor:
             leaf.copy_(saved)
         for name, values in state["pending"].items():
             self.inputs[name][:] = values
-        if self._rng is not None:
-            self._rng.bit_generator.state = state["rng"]
+        if self.noise:
+            self.noise.load_state_dict(state)

@@ -1,6 +1,6 @@
 """What an algorithm is, and what it is given to build itself from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,9 +12,9 @@ from rltrain.accelerate import Accelerator, FusedStep, Phase
 from rltrain.episodes.buffer import Batch, Buffer
 from rltrain.episodes.columnar import Episodes
 from rltrain.policy.batches import Batches
-from rltrain.policy.connectors import Pipeline
 from rltrain.policy.hyperparameters import Hyperparameters
 from rltrain.policy.networks import Encoder, Head, Model, Observations
+from rltrain.policy.pipeline import Pipeline
 from rltrain.spaces import without_central
 from rltrain.support.means import Means
 from rltrain.trees import Tree
@@ -34,6 +34,8 @@ class Algorithm(nn.Module):
     step: FusedStep
     noise_width: int
     """How many uniform numbers `act` needs for each row."""
+    noise_hold: Tensor | None = None
+    """The most steps for which a row keeps its noise, which makes exploration persistent. See `setup.noise_hold`."""
     updates_per_step: float = 1.0
     """Roughly, for each step sampled. `compile=auto` estimates the length of the run from it."""
     rows_per_step: int = 1
@@ -53,6 +55,10 @@ class Algorithm(nn.Module):
     def with_noise(self, batch: Batch) -> Batch:
         """The batch, plus whatever `setup.noise` the losses need."""
         return batch
+
+    def diagnose(self, metrics: Mapping[str, float]) -> list[str]:
+        """For a run that has not learned: what its last metrics show to be wrong, each with the override to try."""
+        return []
 
     def update(self, batch: Batch) -> Tensor | None:
         """Learn from a batch, and return its rows' new priorities if there are any."""
@@ -107,6 +113,10 @@ class AlgorithmSetup:
     def noise(self, batch: Batch, *shape: int) -> Tensor:
         """Standard normal noise for a loss, [rows, *shape]. Put it in the batch: a compiled step draws nothing."""
         return torch.from_numpy(self.rng.standard_normal((*batch["rewards"].shape, *shape), dtype=np.float32))
+
+    def noise_hold(self, longest: int, steps: int) -> Tensor | None:
+        """For `Algorithm.noise_hold`. It falls from `longest` to 1, a new draw at every step, over `steps`."""
+        return self.hyperparameter("noise_hold", longest, "linear", final=1, steps=steps) if longest > 1 else None
 
     def fuse(self, *phases: Phase) -> FusedStep:
         """One compiled update. Its losses get flat rows, with `obs` and `next_obs` as `Observations` and a `mask`."""

@@ -11,8 +11,9 @@ from rltrain.episodes.buffer import Batch
 from rltrain.episodes.columnar import Episodes, concatenated_ranges
 from rltrain.episodes.minibatches import minibatches
 from rltrain.episodes.views import ABSENT, View
-from rltrain.policy.connectors import Pipeline, zero_unless
+from rltrain.policy.connectors import zero_unless
 from rltrain.policy.networks import Memory, Model, Observations, Sequences
+from rltrain.policy.pipeline import Pipeline
 from rltrain.trees import Tree, blank_rows, leaves, tree_map
 
 _NOT_STEPS = ("index", "weights", "seq_lens", "started", "next_position")
@@ -44,8 +45,7 @@ class Batches:
                 batch["next_obs"] = self.observations(raw, "next_")
             if "mask" not in batch:
                 batch["mask"] = torch.ones_like(raw["rewards"])
-        for connector in self._pipeline.connectors:
-            connector.adjust_batch(batch)
+        self._pipeline.adjust_batch(batch)
         return batch
 
     def priority(self, per_step: Tensor, raw: Batch) -> Tensor:

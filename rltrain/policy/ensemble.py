@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from rltrain.policy.networks import Head
 
-_STACKABLE = {
-    kind.forward for kind in (Head, nn.Sequential, nn.Linear, nn.Identity, nn.Tanh, nn.ReLU, nn.ELU, nn.SiLU, nn.GELU)
-}
+_ACTIVATIONS = (nn.Identity, nn.Tanh, nn.ReLU, nn.ELU, nn.SiLU, nn.GELU)
+_STACKABLE = {kind.forward for kind in (Head, nn.Sequential, nn.Linear, nn.LayerNorm, *_ACTIVATIONS)}
 
 
 class Ensemble(nn.Module):
@@ -34,7 +33,9 @@ class Ensemble(nn.Module):
 
 
 def _is_plain(network: nn.Module) -> bool:
-    """Linear layers and activations alone, with no hooks and no shared, frozen or derived weights."""
+    """Linear layers and weightless ones alone, with no hooks and no shared, frozen or derived weights."""
+    if any(isinstance(layer, nn.LayerNorm) and layer.elementwise_affine for layer in network.modules()):
+        return False
     weights = list(network.named_parameters(remove_duplicate=False))
     return len(weights) == sum(weight.requires_grad for weight in network.parameters()) and all(
         type(layer).forward in _STACKABLE and not (layer._forward_hooks or layer._forward_pre_hooks)

@@ -18,9 +18,9 @@ from rltrain.episodes.views import PRESENT, View
 from rltrain.errors import UserError, unknown
 from rltrain.policy.algorithm import Algorithm, AlgorithmSetup
 from rltrain.policy.batches import Batches
-from rltrain.policy.connectors import Pipeline
 from rltrain.policy.hyperparameters import Hyperparameters
 from rltrain.policy.networks import Model, Observations, Sequences
+from rltrain.policy.pipeline import Pipeline
 from rltrain.spaces import Spaces, action_kind, zeros
 from rltrain.support.seeding import derive_seed, global_generators
 from rltrain.trees import Tree, tree_map
@@ -37,7 +37,8 @@ class PolicyModule(nn.Module):
             raise UserError(f"The config of {config.algorithm} needs the fields gamma and batch_size.")
         with global_generators(derive_seed(config.seed, name, "weights"), accelerator.device), accelerator.device:
             self.model: Model = config.model.build()
-            self.pipeline = Pipeline(spaces, [*(c.build for c in config.connector), *self.model.connectors], self.gamma)
+            factories = [*(part.build for part in config.connector), *self.model.connectors]
+            self.pipeline = Pipeline(spaces, factories, self.gamma, normalize=config.normalize, replayed=config.replays)
             self.hyperparameters = Hyperparameters()
             self.batches = Batches(self.pipeline, self.model, accelerator, self.batch_size)
             self.setup = AlgorithmSetup(

@@ -42,7 +42,9 @@ class Evaluator:
         horizon: int | None,
     ) -> None:
         self._config, self._scored, self._seed = config.eval, scored, derive_seed(config.seed, "evaluation")
-        self._lineup = lineup
+        self._lineup, self._policies = lineup, dict(policies)
+        self.latest_returns = np.zeros(0)
+        """Of the scored policies, in the latest evaluation."""
         if config.eval.episodes < len(lineup.seatings):
             raise UserError(f"Each side must meet eval.opponent. Pass eval.episodes={len(lineup.seatings)} or more.")
         horizon = config.eval.horizon or horizon
@@ -56,7 +58,7 @@ class Evaluator:
         )
         accelerator = Accelerator(str(policies[scored[0]].accelerator.device), compile=False)
         with global_generators(self._seed):
-            self._sampler = Sampler(source, policies, lineup, self._settings, accelerator)
+            self._sampler = Sampler(source, self._policies, lineup, self._settings, accelerator)
 
     @property
     def envs(self) -> BatchedEnv:
@@ -92,6 +94,7 @@ class Evaluator:
         table = dict(table or self.episodes())
         policies = table.pop("policy")
         scored = np.isin(policies, self._scored)
+        self.latest_returns = table["return"][scored]
         metrics = summarize(_rows(table, scored), "eval_") | {"eval_return_std": float(table["return"][scored].std())}
         if self._config.opponent:
             return metrics | self._outcomes(
@@ -100,6 +103,16 @@ class Evaluator:
         for policy in np.unique(policies) if len(set(policies)) > 1 else ():
             metrics |= summarize(_rows(table, policies == policy), f"{policy}/eval_")
         return metrics
+
+    def returns_of(self, stand_ins: Mapping[str, PolicyModule]) -> np.ndarray:
+        """The scored returns with other policies in the place of some."""
+        own = dict(self._policies)
+        self._policies |= stand_ins
+        try:
+            table = self.episodes()
+        finally:
+            self._policies |= own
+        return table["return"][np.isin(table["policy"], self._scored)]
 
     def _outcomes(self, ours: Outcomes, theirs: Outcomes) -> dict[str, float]:
         """A win is a higher return than every opponent's in that game."""

@@ -66,7 +66,9 @@ class Lane:
         if arrivals.games is not None:
             tape.columns["games"][tape.newest] = arrivals.games
         # More rows than the actor has are the finals of a turn-based game, which nobody acts on.
-        if "first" in inputs and (count := len(arrivals.slots)) <= self._rows:
+        if (count := len(arrivals.slots)) <= self._rows and self._actor.noise:
+            self._actor.noise.renew(arrivals.first)
+        if "first" in inputs and count <= self._rows:
             inputs["first"][:count] = arrivals.first
             if "slots" in inputs:
                 inputs["slots"][:count], inputs["slots"][count:] = arrivals.slots, self._slots

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rltrain.errors import UserError, unknown
+from rltrain.support.schedules import Schedule
 
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 
@@ -23,14 +24,24 @@ def setting(
     below: float | None = None,
     choices: Sequence[str] = (),
     path: bool = False,
+    schedule: bool = False,
+    inherited: bool = False,
 ) -> Any:
     """A field of a config dataclass. The bounds and choices of a list apply to each of its items.
 
-    A `path` is made absolute.
+    A `path` is made absolute. A `schedule`, whose type is `Any`, is for `setup.hyperparameter`.
+    An algorithm's setting is `inherited` if it shapes its networks: under `init_from`, its default is the source's.
     """
     limits = zip(_BOUNDS, (at_least, above, at_most, below), strict=True)
     bounds = {words: limit for words, limit in limits if limit is not None}
-    metadata = {"help": help, "bounds": bounds, "choices": choices, "path": path}
+    metadata = {
+        "help": help,
+        "bounds": bounds,
+        "choices": choices,
+        "path": path,
+        "schedule": schedule,
+        "inherited": inherited,
+    }
     return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
 
 
@@ -48,6 +59,8 @@ def check_ranges(config: Any, prefix: str) -> None:
             check_ranges(section, f"{key}{name}.")
         if field.type in (int, int | None) and not isinstance(value, numbers.Integral | None):
             raise UserError(f"{key}={value!r} must be an integer.")
+        if field.metadata.get("schedule"):
+            Schedule.parse(value, key)
         for item in value if isinstance(value, list) else [value]:
             if item is not None:
                 _check_item(key, item, field.metadata.get("bounds", {}), field.metadata.get("choices", ()))

@@ -16,7 +16,7 @@ from rltrain.persistence.layout import RESULT_FILE
 from rltrain.support import files
 
 SWEEP_FILE = "sweep.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

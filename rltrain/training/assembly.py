@@ -10,7 +10,7 @@ import torch
 
 from rltrain.accelerate import Accelerator
 from rltrain.config.compatibility import check_needs
-from rltrain.config.overriding import with_suggestions
+from rltrain.config.overriding import with_suggestions, with_values
 from rltrain.config.problem import DataSize, Problem
 from rltrain.config.registry import Registry
 from rltrain.config.schema import Config
@@ -72,9 +72,11 @@ def assemble(
     if source is None or problem.data:  # only now is all known, and the runner's settings are past changing
         unset = frozenset(key for key in config.unset if not key.startswith("runner."))
         config = with_suggestions(dataclasses.replace(config, unset=unset), problem)
+    saved = PolicyFile(config.init_from) if config.init_from and not stored else None
+    if saved:
+        config = _with_layers_of(saved, next(iter(runner.agents())), config)
     config, roster = _settle_hardware(config, runner, problem, stored or {})
-    if config.init_from and not stored:
-        saved = PolicyFile(config.init_from)
+    if saved:
         for name, agent in {name: agent for agent, name in roster.policy_of.items() if name in roster.trained}.items():
             saved.initialize(roster.modules[name], saved.policy_for(agent))
     learners = {name: Learner(roster.modules[name], runner) for name in roster.trained}
@@ -114,13 +116,21 @@ def problem_of(
 ) -> Problem:
     """With several agents, the first stands for all."""
     limits = [config.value("runner.horizon"), source.time_limit if source else config.dataset.time_limit]
+    longest = data and data.longest_episode
     return Problem(
         spaces=next(iter(agents.values())),
-        episode_steps=min(filter(None, limits), default=None),
+        episode_steps=min(filter(None, limits), default=longest),
         env_steps=Budget.of(config.stop, online=True).env_steps,
         seq_len=config.model.build().seq_len,
         data=data,
     )
+
+
+def _with_layers_of(saved: PolicyFile, agent: Agent, config: Config) -> Config:
+    """Weights mean the same only in the same layers and units, whatever the defaults are by now."""
+    settings = saved.settings(saved.policy_for(agent))
+    inherited = config.unset & settings.keys() & {"normalize", *config.model.inherited, *config.algorithm.inherited}
+    return with_values(config, {key: settings[key] for key in inherited})
 
 
 def _settle_hardware(

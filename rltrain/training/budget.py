@@ -75,7 +75,8 @@ def compile_after(config: Config, budget: Budget, modules: Iterable[PolicyModule
     modules = list(modules)
     updates_per_step = sum(module.algorithm.updates_per_step for module in modules)
     # Seconds that compiling saves on each update, and on the acting between two updates.
-    saving = 7e-4 + max(map(_work, modules)) * 3e-11
+    phases = max(sum(len(step.phases) for step in module.setup.steps) for module in modules)
+    saving = 7e-4 * phases + max(map(_work, modules)) * 3e-11
     saving += 5e-5 / (steps_per_action * updates_per_step) if steps_per_action else 0
     # A memory model repeats its operations for each step of a sequence, in an eager update and in the compiler.
     unrolled = max((module.model.seq_len or 0) + module.model.burn_in for module in modules)

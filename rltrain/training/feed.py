@@ -32,7 +32,7 @@ class Feed:
 
     def __init__(self, setup: RunnerSetup) -> None:
         self._config = config = setup.config
-        if "replay" not in config.buffer.plugin.gives:
+        if not config.replays:
             raise UserError(
                 f"A dataset needs a replay buffer, and {config.algorithm} has {config.buffer}. "
                 "Use an algorithm that replays, such as algorithm=cql, or leave dataset.path out."
@@ -129,7 +129,7 @@ def with_dataset(runner: Runner, setup: RunnerSetup) -> Runner:
 class _DatasetFirst:
     def __init__(self, runner: Runner, feed: Feed) -> None:
         self._runner, self._feed = runner, feed
-        self.data = DataSize(feed.summary.steps, feed.summary.bytes)
+        self.data = DataSize(feed.summary.steps, feed.summary.bytes, int(feed.summary.lengths.max()))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._runner, name)

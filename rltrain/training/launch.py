@@ -145,15 +145,15 @@ def _execute(
             if session.run.stop_reason == INTERRUPTED:
                 logging.getLogger("rltrain").warning("Saved. Continue with: rltrain resume %s", directory)
             else:
-                session.finish()
-                _write_result(session.run)
+                findings = session.finish()
+                _write_result(session.run, findings)
     return Result.read(directory)
 
 
-def _write_result(run: Run) -> None:
+def _write_result(run: Run, findings: list[str]) -> None:
     counters = {"env_steps": run.env_steps, "updates": run.updates, "train_seconds": run.seconds}
     values = {**dict.fromkeys(_HEADLINE), **run.metrics, **run.timers, **counters, "stop_reason": run.stop_reason}
-    files.write_json(run.directory / RESULT_FILE, values)
+    files.write_json(run.directory / RESULT_FILE, values | {"diagnosis": findings})
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError
 from rltrain.policy.module import PolicyModule
 from rltrain.protocols import Runner
+from rltrain.training.statistics import Statistics
 from rltrain.trees import tree_map
 
 
@@ -23,14 +24,17 @@ class Learner:
             fragment_length=getattr(runner, "fragment_length", None),
             # Fresh steps push the oldest out, so leave room for as many again.
             least_capacity=data.steps * (1 + online) if data else 0,
+            hyperparameter=module.hyperparameters.add_for_buffer,
         )
         self.buffer: Buffer = module.config.buffer.build(spec)
         self.updates = 0
+        self._statistics = Statistics(module)
         # Plain attributes: a submodule look-up costs a microsecond, and these are read at every env step.
         self._pipeline, self._algorithm, self._rows = module.pipeline, module.algorithm, spec.batch_size
 
     def process(self, episodes: Episodes) -> None:
         self._pipeline.process(episodes)
+        self._statistics.before_learning(episodes)
         self._algorithm.process(episodes)
 
     def store(self, episodes: Episodes, *, logged: bool) -> None:
@@ -59,7 +63,7 @@ class Learner:
         return priorities.cpu()[:rows]
 
     def observe(self, episodes: Episodes) -> None:
-        self._pipeline.observe(episodes, self.module.accelerator.tensors)
+        self._statistics.after_learning(episodes)
 
     def check_finite(self) -> None:
         for step in self.module.setup.steps:
@@ -75,12 +79,14 @@ class Learner:
     def state_dict(self) -> dict[str, Any]:
         return {
             "updates": self.updates,
+            "statistics": self._statistics.state_dict(),
             "algorithm": self.module.setup.state_dict(),
             "buffer": getattr(self.buffer, "checkpoint_state", self.buffer.state_dict)(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
+        self._statistics.load_state_dict(state["statistics"])
         self.module.setup.load_state_dict(state["algorithm"])
         self.buffer.load_state_dict(state["buffer"])
 

@@ -21,7 +21,7 @@ from rltrain.policy.lineup import Agent, Lineup
 from rltrain.policy.module import PolicyModule
 from rltrain.spaces import Spaces
 
-_OF_A_POLICY = ("algorithm", "buffer", "model", "connector", "plugins")
+_OF_A_POLICY = ("algorithm", "buffer", "model", "connector", "normalize", "plugins")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def build_roster(
             modules[name] = PolicyModule(name, _as_stored(stored[name]["config"], config), agents[first], accelerator)
         else:
             own_problem = dataclasses.replace(problem, spaces=agents[first])
-            modules[name] = _build(name, entry, config, first, own_problem, accelerator)
+            modules[name] = build_policy(name, entry, config, first, own_problem, accelerator)
         if modules[name].algorithm.learns and not (bool(entry.load) if entry.frozen is None else entry.frozen):
             check_needs(modules[name].config)
             trained.append(name)
@@ -81,13 +81,13 @@ def against_opponent(
     entry = PolicyConfig(algorithm=opponent) if is_algorithm else PolicyConfig(load=opponent)
     for agent, policy in lineup.seatings[0].items():
         name = rival[agent] = f"opponent {agent}"
-        everyone[name] = _build(
+        everyone[name] = build_policy(
             name, entry, config, agent, Problem(spaces=modules[policy].spaces), modules[policy].accelerator
         )
     return everyone, Lineup(lineup.one_against_the_rest(rival))
 
 
-def _build(
+def build_policy(
     name: str, entry: PolicyConfig, config: Config, agent: Agent, problem: Problem, accelerator: Accelerator
 ) -> PolicyModule:
     overrides = [*([f"algorithm={entry.algorithm}"] if entry.algorithm else []), *entry.overrides]

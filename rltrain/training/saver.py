@@ -11,7 +11,7 @@ from rltrain.config.schema import CheckpointConfig
 from rltrain.errors import UserError
 from rltrain.persistence.checkpoints import Checkpoints
 from rltrain.persistence.layout import BEST_FILE, POLICY_FILE
-from rltrain.persistence.migrations import VERSION, read_state
+from rltrain.persistence.migrations import VERSION
 from rltrain.persistence.policy_file import policy_state
 from rltrain.support import states
 from rltrain.training.progress import Progress
@@ -24,7 +24,7 @@ class Saver:
     def __init__(self, config: CheckpointConfig, directory: Path, roster: Roster, checkpoints: Checkpoints) -> None:
         self._config, self._directory, self._roster, self._checkpoints = config, directory, roster, checkpoints
         best = directory / BEST_FILE  # it may be newer than the checkpoint
-        self._best = read_state(best)["eval_return_mean"] if best.exists() else -math.inf
+        self._best = states.load(best, version=VERSION)["eval_return_mean"] if best.exists() else -math.inf
         self.request()  # the first checkpoint comes before the first step
 
     def request(self) -> None:

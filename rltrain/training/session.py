@@ -1,6 +1,7 @@
 """What falls due around the driver's iterations: schedules, callbacks, rows of metrics, checkpoints and the end."""
 
 import contextlib
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from rltrain.support.seeding import global_state, set_global_state
 from rltrain.training.assembly import Assembly
 from rltrain.training.budget import compile_after
 from rltrain.training.callbacks import Callback, EpisodeResult
+from rltrain.training.diagnosis import diagnose
+from rltrain.training.history import History
 from rltrain.training.progress import Progress
 from rltrain.training.reporter import Reporter
 from rltrain.training.run import Run
@@ -37,6 +40,7 @@ class Session:
             logged=parts.logged,
             request_checkpoint=saver.request,
         )
+        self._history = History()
         names = [type(callback).__name__ for callback in parts.callbacks]
         self._callbacks = {f"{name} {names[:i].count(name)}": parts.callbacks[i] for i, name in enumerate(names)}
         self._episode_callbacks = [c for c in parts.callbacks if type(c).on_episode_end is not Callback.on_episode_end]
@@ -85,13 +89,18 @@ class Session:
     def save(self) -> None:
         self._saver.save(self.progress, self._state)
 
-    def finish(self) -> None:
+    def finish(self) -> list[str]:
+        """The last row of metrics. Returns what is wrong, if the run has not learned."""
         self._reporter.finish()
+        findings = diagnose(self._parts, self.progress, self._history, self.run.directory)
+        if findings:
+            logging.getLogger("rltrain").warning("%s", "\n".join(findings))
+        return findings
 
     def _advance_schedules(self) -> None:
         progress, spent = self.progress, self.progress.spent
         for hyperparameters in self._hyperparameters:
-            hyperparameters.advance(progress=spent, env_steps=progress.env_steps)
+            hyperparameters.advance(progress=spent, steps=progress.steps)
         self._accelerator.compile = progress.updates >= self._compile_after
         self._accelerator.starting = not progress.updates
         self._accelerator.epoch += 1
@@ -104,9 +113,11 @@ class Session:
 
     def _end_episodes(self, policy: str, finished: Mapping[str, np.ndarray]) -> None:
         self._reporter.add_episodes(policy, finished)
-        window = self._reporter.episodes
-        if self._goal is not None and policy in self._parts.learners and window.total >= window.size:
-            self._check_return(window.episodes()["return"].mean())
+        if policy in self._parts.learners:
+            self._history.add(self.progress.steps, finished["return"])
+            window = self._reporter.episodes
+            if self._goal is not None and window.total >= window.size:
+                self._check_return(window.episodes()["return"].mean())
         for i in range(len(finished["return"]) if self._episode_callbacks else 0):
             values = {name: column[i].item() for name, column in finished.items() if not np.isnan(column[i])}
             env, agent, total, length, _ = map(values.pop, ("env", "agent", "return", "length", "id"))
@@ -134,6 +145,7 @@ class Session:
         run["counters"] |= self.progress.counters()
         run |= {
             "timers": self.progress.timers,
+            "history": self._history.state_dict(),
             "runner": self._parts.runner.state_dict(),
             "learners": {name: learner.state_dict() for name, learner in self._parts.learners.items()},
             "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
@@ -147,6 +159,7 @@ class Session:
             module.load_state_dict(state["policies"][name]["weights"])
         self.progress.restore(run["counters"], run["timers"])
         self._reporter.load_state_dict(run)
+        self._history.load_state_dict(run["history"])
         self._parts.runner.load_state_dict(run["runner"])
         for name, learner in self._parts.learners.items():
             learner.load_state_dict(run["learners"][name])

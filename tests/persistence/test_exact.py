@@ -145,7 +145,7 @@ def test_schedules_and_the_buffer_go_on_where_they_were(train, tmp_path):
         train("algorithm=dqn", *schedules, *small, f"hydra.run.dir={tmp_path}/run", callbacks=[Interrupt([4])])
     look = Look()
     result = rltrain.resume(tmp_path / "run", callbacks=[look])
-    assert look.seen == (pytest.approx({"epsilon": 0.62, "lr": 6e-4}), 400, 3)
+    assert look.seen == (pytest.approx({"epsilon": 0.62, "lr": 6e-4, "noise_hold": 60.4}), 400, 3)
     assert (result.env_steps, result.updates) == (1000, 9)
 
 

@@ -72,10 +72,13 @@ def test_learning_sees_what_acting_saw(seed):
     names = rng.permutation(["normalize_obs", "frame_stack", "prev_action_reward", "sparse"])[: rng.integers(1, 5)]
     space = Dict({"x": Box(-5, 9, (2,)), "k": Discrete(3, start=1)}) if seed % 2 else Box(0, 255, (2,), np.uint8)
     env = partial(Noise, space, Box(-2, 2, (2,)) if seed % 3 else Discrete(3))
-    module, source = module_for(env, PLUGIN, f"connector=[{','.join(names)}]", "algorithm.batch_size=32")
+    module, source = module_for(
+        env, PLUGIN, f"connector=[{','.join(names)}]", "algorithm.batch_size=32", f"normalize={seed % 5 > 0}"
+    )
     learner, acted, act = Learner(module), [], module.algorithm.act
     sampler = sampler_for(module, source, num_envs=3, horizon=4 if seed % 4 == 0 else None, soft_horizon=seed % 4 == 0)
     module.algorithm.act = lambda obs, noise: acted.append(flat(obs.values)) or act(obs, noise)
+    learner.process(sampler.sample(3).episodes["default"])  # the first steps are taken before there are statistics
 
     for ticks in rng.integers(1, 8, 6):
         acted.clear()
@@ -168,12 +171,9 @@ def test_shaping_adds_a_column_and_keeps_the_envs_own():
 
 
 def test_rewards_are_scaled_by_the_spread_of_the_discounted_return():
-    shaped, _, module = processed("connector=[normalize_reward]", "algorithm.gamma=0.5", ticks=(2, 2))
+    shaped, _, _ = processed("connector=[normalize_reward]", "algorithm.gamma=0.5", ticks=(2, 2))
     spread = np.std([1, 2.5, 4.25, 1])
     assert shaped == pytest.approx([3 / spread, 1 / spread])
-    replayed = {"rewards": torch.tensor([6.0]), "reward_scale": torch.tensor([2.0])}
-    module.pipeline.connectors[0].adjust_batch(replayed)
-    assert replayed["rewards"].item() == pytest.approx(3 / spread)
 
 
 def test_a_connector_maps_actions_before_they_are_scaled():

@@ -1,6 +1,7 @@
 """What a release stored opens whole, and goes on as it would have under that release."""
 
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +62,27 @@ def test_a_policy_exports(stored, name):
         inputs["obs"][0] = np.sin(np.arange(inputs["obs"].size) ** 2)
         first_action = session.run(["action"], inputs)[0].ravel()
         assert first_action == pytest.approx(stored[name]["actions"][str(agent)][: len(first_action)], **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
+def test_a_new_run_starts_from_a_stored_policy(stored, train, name):
+    same = [item for item in RUNS[name].split() if item.startswith(("algorithm=", "env.id", "connector"))]
+    still = ["algorithm.lr=0", "runner.num_envs=1"] if name == "ppo" else []
+    result = train(*same, *still, f"init_from={name}", "runner.fragment_length=1", "stop.env_steps=1")
+    assert actions(result.run_dir)["None"] == pytest.approx(stored[name]["actions"]["None"], abs=0.01)
+
+
+def test_a_migrated_run_resumes_again(stored):
+    """Its next checkpoint cannot share rows with the old one, since their layout has changed."""
+
+    class Stop(rltrain.Callback):
+        def on_iteration_end(self, run):
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        rltrain.resume("dqn_scaled_rewards", callbacks=[Stop()])
+    rltrain.resume("dqn_scaled_rewards")
+    assert_ends_as("dqn_scaled_rewards", stored["dqn_scaled_rewards"]["resumed"])
 
 
 def test_a_sweep_resumes(stored):

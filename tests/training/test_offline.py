@@ -103,8 +103,14 @@ def test_cql_undervalues_unseen_actions_and_sac_does_not(tmp_path):
     actions = np.linspace(40, 60, 100)
     path = write(tmp_path / "log.npz", bandit(actions, actions / 20))
     margins = {}
-    for algorithm in ("cql", "sac runner=offline algorithm.learning_starts=0"):
+    for algorithm in (
+        "cql algorithm.min_q_weight=5 algorithm.temperature=1",
+        "sac runner=offline algorithm.learning_starts=0",
+    ):
         settings = f"algorithm={algorithm} dataset.path={path} stop.updates=200 algorithm.critic_lr=0.01"
+        settings += " model.layer_norm=false algorithm.initial_alpha=1" + " algorithm.min_q_weight=5" * (
+            algorithm == "cql"
+        )
         critics = train(tmp_path / algorithm[:3], settings, env=Dial).module.algorithm.critics
         q = critics(Observations(torch.zeros(5, 1)), torch.tensor([[-0.15], [0.15], [-0.9], [0.6], [0.9]])).amin(0)
         margins[algorithm[:3]] = (q[:2].min() - q[2:].max()).item(), (q[:2].max() - q[2:].max()).item()
@@ -120,7 +126,9 @@ def test_held_out_metrics_match_a_direct_computation(tmp_path, caplog):
     run = train(tmp_path / "run", f"algorithm=cql dataset.path={path} stop.updates=20 algorithm.gamma=0")
     assert "Read 4 episodes, 200 steps, mean return 50 " in caplog.text
     assert run.stored == 150
-    q, actions = run.module.algorithm.q(Observations(torch.tensor(obs[:50]))).detach().numpy(), columns["actions"][:50]
+    # With no discount, each return is the reward of 1, and returns are scaled to at most 10.
+    seen, actions = (obs[:50] - obs.mean()) / obs.std(), columns["actions"][:50]
+    q = run.module.algorithm.q(Observations(torch.tensor(seen))).detach().numpy() / 10
     logged = q[np.arange(50), actions]
     expected = {"q_mean": logged.mean(), "td_error": abs(logged - 1).mean()}
     expected["action_agreement"] = (q.argmax(1) == actions).mean()

@@ -127,7 +127,7 @@ def test_a_run_that_a_return_may_end_waits_to_compile_only_where_its_updates_are
         config = config_of(*overrides, "stop.episode_return=0")
         return compile_after(config, Budget.of(config.stop, online=True), [module], 1)
 
-    assert wait("algorithm=sac", "env.id=Pendulum-v1") == 0
+    assert wait("algorithm=sac", "env.id=Pendulum-v1", "model.hidden=[256,256]", "algorithm.batch_size=256") == 0
     assert 1000 < wait("algorithm=dqn") < math.inf
 
 
@@ -162,6 +162,7 @@ def test_only_losses_run_in_training_mode(train):
         "model=moody",
         "algorithm=dqn",
         "algorithm.double=false",
+        "algorithm.replay_ratio=0.5",
         *overrides,
         "stop.updates=4",
         callbacks=[keep],

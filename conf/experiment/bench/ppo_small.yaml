@@ -1,6 +1,7 @@
 # @package _global_
 env: {id: CartPole-v1}
 runner: {num_envs: 8, fragment_length: 128}
-algorithm: {batch_size: 256, epochs: 4, lr: 3e-4, lr_schedule: constant}
+model: {hidden: [64, 64], activation: tanh, layer_norm: false}
+algorithm: {batch_size: 256, epochs: 4, lr: 3e-4, lr_schedule: constant, gamma: 0.99, gae_lambda: 0.95}
 stop: {default_steps: 200_000}
 compile: true

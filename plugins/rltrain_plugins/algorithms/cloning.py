@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rltrain import SCHEDULES, Adam, AlgorithmSetup, Batch, Loss, Observations, masked_mean, setting
+from rltrain import Adam, AlgorithmSetup, Batch, Loss, Observations, masked_mean, setting
 from rltrain.distributions import ActionHead, Distribution
 from rltrain_plugins.algorithms.replay import ReplayConfig
 
@@ -14,7 +14,7 @@ from rltrain_plugins.algorithms.replay import ReplayConfig
 class CloningConfig(ReplayConfig):
     learning_starts: int = setting(0, "Steps to sample before the first update", at_least=0)
     lr: float = setting(1e-3, "Adam's learning rate for the policy", at_least=0)
-    lr_schedule: str = setting("cosine", "How lr falls to 0 over the budget", choices=tuple(SCHEDULES))
+    lr_schedule: Any = setting("cosine", "How lr falls to 0 over the budget", schedule=True)
     max_grad_norm: float | None = setting(None, "Clip each gradient to this norm", above=0)
 
 

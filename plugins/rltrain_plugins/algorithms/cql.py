@@ -11,7 +11,6 @@ from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from rltrain import (
-    SCHEDULES,
     Adam,
     Algorithm,
     AlgorithmSetup,
@@ -20,6 +19,7 @@ from rltrain import (
     Loss,
     Observations,
     Phase,
+    Problem,
     Target,
     UserError,
     masked_mean,
@@ -34,6 +34,7 @@ from rltrain_plugins.algorithms.critics import (
     epsilon_greedy,
     q_learning_loss,
 )
+from rltrain_plugins.algorithms.discount import usual_gamma
 from rltrain_plugins.algorithms.replay import paced_batches
 from rltrain_plugins.algorithms.soft import (
     SoftConfig,
@@ -53,17 +54,22 @@ class CQLConfig(SoftConfig):
 
     learning_starts: int = setting(0, "Steps to sample before the first update", at_least=0)
     actor_lr: float = setting(3e-4, "Adam's learning rate for the actor", at_least=0)
-    # With fixed data, nothing corrects the noise of the last updates.
-    lr_schedule: str = setting("cosine", "How the learning rates fall to 0 over the budget", choices=tuple(SCHEDULES))
-    min_q_weight: float = setting(5.0, "The weight of the penalty; higher keeps closer to the data", at_least=0)
+    initial_alpha: float = setting(0.02, "The temperature at the start", above=0)
+    tau: float = setting(0.02, "How far the target critics move at each update", above=0, at_most=1)
+    min_q_weight: float = setting(1.0, "The weight of the penalty; higher keeps closer to the data", at_least=0)
     temperature: float = setting(1.0, "Of the penalty's soft maximum", above=0)
     num_actions: int = setting(4, "Actions drawn from each of the box, pi(s) and pi(s')", at_least=1)
     bc_iters: int = setting(0, "Before this update, the actor clones the data", at_least=0)
     lagrangian: bool = setting(False, "Tune the penalty's weight, so that the penalty nears lagrangian_thresh")
     lagrangian_thresh: float = setting(5.0, "The penalty to aim at")
     deterministic_backup: bool = setting(True, "Leave the entropy bonus out of the TD target")
-    dueling: bool = setting(False, "For discrete actions: split Q into a state value and advantages")
+    dueling: bool = setting(False, "For discrete actions: split Q into a state value and advantages", inherited=True)
     epsilon: float = setting(0.04, "For discrete actions: share of random ones when exploring", at_least=0, at_most=1)
+
+    def suggest(self, problem: Problem) -> dict[str, Any]:
+        # A few choices are all compared, where a Box has only some draws, and its penalty is the harsher for that.
+        weight = 1.0 if isinstance(problem.spaces.action, Discrete) else 0.1
+        return {"algorithm.gamma": usual_gamma(problem, 0.99), "algorithm.min_q_weight": weight}
 
 
 def cql(config: CQLConfig, setup: AlgorithmSetup) -> Algorithm:
@@ -162,7 +168,10 @@ class ContinuousCQL(Algorithm):
         gaps = torch.stack(
             [conservative_gap(z[1:] - log_densities, z[0], batch["mask"], config.temperature) for z in q]
         )
-        penalties, metrics = self.min_q_weight * gaps, {**td.metrics, "conservative_gap": gaps.mean()}
+        penalties, metrics = (
+            self.min_q_weight * gaps,
+            {**td.metrics, "conservative_gap": gaps.mean() * batch["reward_unit"]},
+        )
         if not config.lagrangian:
             return Loss(td.value + penalties.sum(), metrics, td.priority)
         multiplier = self.log_multiplier.exp().clamp(max=_LARGEST_MULTIPLIER)
@@ -201,4 +210,5 @@ class DiscreteCQL(Algorithm):
         q = self.q(batch["obs"])
         td, legal_q = q_learning_loss(batch, q, self.target, self.q), masked(q, batch["obs"].action_mask)
         gap = conservative_gap(legal_q.T, at_actions(q, batch["actions"]), batch["mask"], self.config.temperature)
-        return Loss(td.value + self.min_q_weight * gap, {**td.metrics, "conservative_gap": gap}, td.priority)
+        metrics = {**td.metrics, "conservative_gap": gap * batch["reward_unit"]}
+        return Loss(td.value + self.min_q_weight * gap, metrics, td.priority)

@@ -32,7 +32,12 @@ class QNetwork(nn.Module):
         if not self.dueling:
             return outputs
         value, advantages = outputs[:, :1], outputs[:, 1:]
-        return value + advantages - advantages.mean(-1, keepdim=True)
+        legal = obs.action_mask
+        if legal is None:
+            return value + advantages - advantages.mean(-1, keepdim=True)
+        return (
+            value + advantages - (advantages * legal).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True).clamp(min=1)
+        )
 
 
 def epsilon_greedy(q: Tensor, action_mask: Tensor | None, noise: Tensor | None, epsilon: Tensor) -> Tensor:
@@ -86,7 +91,7 @@ def critics_loss(batch: Batch, q: Tensor, next_values: Tensor) -> Loss:
 
 
 def _td_loss(batch: Batch, losses: Tensor, q: Tensor, td_error: Tensor) -> Loss:
-    """All [B]."""
-    mask = batch["mask"]
-    metrics = {"q_mean": masked_mean(q, mask), "td_error": masked_mean(td_error, mask)}
+    """All [B]. The metrics are in the env's units."""
+    mask, unit = batch["mask"], batch["reward_unit"]
+    metrics = {"q_mean": masked_mean(q, mask) * unit, "td_error": masked_mean(td_error, mask) * unit}
     return Loss(masked_mean(batch["weights"] * losses, mask), metrics, priority=td_error)

@@ -16,23 +16,28 @@ from rltrain import (
     Loss,
     Observations,
     Phase,
+    Problem,
     Target,
     masked_mean,
     setting,
 )
 from rltrain_plugins.algorithms.cloning import Clone, CloningConfig
 from rltrain_plugins.algorithms.critics import Critics, critics_loss
+from rltrain_plugins.algorithms.discount import usual_gamma
 from rltrain_plugins.algorithms.replay import paced_batches
 
 
 @dataclass(kw_only=True)
 class IQLConfig(CloningConfig):
     critic_lr: float = setting(1e-3, "For the critics and the value network", at_least=0)
-    expectile: float = setting(0.7, "0.5 values the logged policy; nearer 1, its best actions", above=0, below=1)
-    beta: float = setting(0.5, "Actions are cloned with weight exp(beta * advantage); 0 is plain cloning", at_least=0)
+    expectile: float = setting(0.9, "0.5 values the logged policy; nearer 1, its best actions", above=0, below=1)
+    beta: float = setting(30.0, "Actions are cloned with weight exp(beta * advantage); 0 is plain cloning", at_least=0)
     max_weight: float = setting(100.0, "The cap on that weight", above=0)
-    tau: float = setting(0.005, "How far the target critics move at each update", above=0, at_most=1)
-    twin_q: bool = setting(True, "Two critics, of which the lower counts")
+    tau: float = setting(0.02, "How far the target critics move at each update", above=0, at_most=1)
+    twin_q: bool = setting(True, "Two critics, of which the lower counts", inherited=True)
+
+    def suggest(self, problem: Problem) -> dict[str, Any]:
+        return {"algorithm.gamma": usual_gamma(problem, 0.99)}
 
 
 def expectile_errors(advantages: Tensor, expectile: Tensor | float) -> Tensor:

@@ -1,15 +1,16 @@
 """Proximal policy optimisation; Schulman et al. 2017. To change a loss term, subclass `PPO` and override its method."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box, flatdim
 from torch import Tensor
 
 from rltrain import (
-    SCHEDULES,
     Adam,
     Algorithm,
     AlgorithmSetup,
@@ -20,58 +21,69 @@ from rltrain import (
     Observations,
     Phase,
     Problem,
+    discounted_sums,
     masked_mean,
     setting,
 )
 from rltrain.distributions import ActionHead
-from rltrain.spaces import has_image, without_central
+from rltrain.spaces import has_image, space_tree, without_central
+from rltrain.trees import leaves
+from rltrain_plugins.algorithms.discount import usual_gamma
 
 
 @dataclass(kw_only=True)
 class PPOConfig:
     gamma: float = setting(0.99, "Discount", at_least=0, at_most=1)
-    gae_lambda: float = setting(0.95, "Decay of the advantage's trace", at_least=0, at_most=1)
+    gae_lambda: float = setting(0.92, "Decay of the advantage's trace", at_least=0, at_most=1)
     batch_size: int = setting(256, "Steps in a minibatch", at_least=2)
     epochs: int = setting(5, "Passes over each rollout", at_least=1)
-    lr: float = setting(3e-3, "Adam's learning rate", at_least=0)
-    lr_schedule: str = setting("linear", "How lr falls to 0 over the budget", choices=tuple(SCHEDULES))
+    lr: float = setting(2e-3, "Adam's learning rate", at_least=0)
+    lr_schedule: Any = setting("linear", "How lr falls to 0 over the budget", schedule=True)
     clip: float = setting(0.2, "How far the probability ratio may move from 1", above=0)
-    clip_schedule: str = setting("constant", "How clip falls to 0", choices=tuple(SCHEDULES))
+    clip_schedule: Any = setting("constant", "How clip falls to 0", schedule=True)
     entropy_weight: float = setting(0.0, "Weight of the entropy bonus", at_least=0)
-    entropy_schedule: str = setting("constant", "How entropy_weight falls to 0", choices=tuple(SCHEDULES))
+    entropy_schedule: Any = setting("constant", "How entropy_weight falls to 0", schedule=True)
     value_weight: float = setting(0.5, "Weight of the value loss", at_least=0)
     value_clip: float | None = setting(None, "How far a value may move from the rollout's", above=0)
     max_grad_norm: float | None = setting(0.5, "Clip the gradient to this norm", above=0)
     target_kl: float | None = setting(None, "End an iteration's updates once the KL passes 1.5 times this", above=0)
     normalize_advantages: bool = setting(True, "Standardise advantages in each minibatch")
     log_std: float = setting(0.0, "Initial log std of Box actions, whose bounds are at -1 and 1")
-    share_encoder: bool | None = setting(None, "One encoder for actor and critic; by default for images only")
+    noise_hold: int = setting(1, "The most steps for which an env keeps its exploration noise", at_least=1)
+    noise_hold_steps: int = setting(30_000, "Env steps over which that falls to 1", at_least=1)
+    share_encoder: bool | None = setting(
+        None, "One encoder for actor and critic; by default for images only", inherited=True
+    )
 
     def suggest(self, problem: Problem) -> dict[str, Any]:
-        if has_image(problem.spaces.observation):
-            return {"algorithm.epochs": 4, "algorithm.lr": 4e-4, "algorithm.entropy_weight": 0.01}
-        return {}
-
-
-def gae(deltas: np.ndarray, decays: np.ndarray) -> np.ndarray:
-    """A[t] = delta[t] + decay[t] * A[t + 1]; Schulman et al. 2016, eq. 16. Each pass doubles the reach of the sums."""
-    advantages, decays, reach = deltas.copy(), decays.copy(), 1
-    while decays[:-reach].any():
-        advantages[:-reach] += decays[:-reach] * advantages[reach:]
-        decays[:-reach] = decays[:-reach] * decays[reach:]
-        reach *= 2
-    return advantages
+        """Many action dimensions add up to much noise, so each explores less, and traces and steps are shorter."""
+        observation = problem.spaces.observation
+        dimensions = sum(flatdim(leaf) for leaf in leaves(space_tree(problem.spaces.action)) if isinstance(leaf, Box))
+        gamma = usual_gamma(problem, 0.99, least=0.975)
+        chosen: dict[str, Any] = {"model.init": "orthogonal", "algorithm.gamma": gamma}
+        if dimensions:
+            chosen |= {"algorithm.log_std": round(-0.55 * math.log(dimensions), 2) + 0.0, "algorithm.noise_hold": 30}
+        if has_image(observation):
+            return chosen | {"algorithm.epochs": 4, "algorithm.lr": 4e-4, "algorithm.entropy_weight": 0.01}
+        chosen |= {"model.activation": "silu", "model.layer_norm": True}
+        if dimensions <= 2 and flatdim(observation) <= 16:
+            # A long run can afford smaller steps, and ends the better for them.
+            return chosen | {"algorithm.lr": 2e-3 if problem.env_steps <= 500_000 else 1e-3}
+        chosen |= {"model.hidden": [128, 128], "runner.num_envs": 8}
+        if dimensions <= 6:
+            return chosen | {"runner.fragment_length": 128, "algorithm.epochs": 8, "algorithm.lr": 6e-4}
+        return chosen | {"runner.fragment_length": 256, "algorithm.lr": 3e-4, "algorithm.gae_lambda": 0.8}
 
 
 def advantages_of(episodes: Episodes, values: np.ndarray, *, gamma: float, gae_lambda: float) -> np.ndarray:
-    """GAE for every row. Each chunk bootstraps from the value of its last observation, unless it terminated."""
+    """GAE; Schulman et al. 2016, eq. 16. A chunk bootstraps from its last observation, unless it terminated."""
     last = episodes.last_rows
     next_values = np.append(values[1:], 0.0)
     next_values[last[episodes.terminated] - 1] = 0
     deltas = episodes.learning_rewards + gamma * next_values - values
     decays = np.full(len(values), gamma * gae_lambda)
     deltas[last] = decays[last] = 0
-    return gae(deltas, decays)
+    return discounted_sums(deltas, decays)
 
 
 def standardized(values: Tensor, mask: Tensor) -> Tensor:
@@ -119,6 +131,7 @@ class PPO(Algorithm):
         self.step = setup.fuse(Phase("total", self.loss, [optimizer]))
         self.values_of = setup.on_rows(lambda obs: self.critic(self.critic_encoder(obs)).squeeze(1), last_only=shared)
         self.noise_width = self.distribution.noise_width
+        self.noise_hold = setup.noise_hold(config.noise_hold, config.noise_hold_steps)
         self.updates_per_step = config.epochs / config.batch_size
 
     def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
@@ -173,3 +186,19 @@ class PPO(Algorithm):
 
     def value_loss(self, values: Tensor, old_values: Tensor, returns: Tensor) -> Tensor:
         return clipped_value_loss(values, old_values, returns, clip=self.config.value_clip)
+
+    def diagnose(self, metrics: Mapping[str, float]) -> list[str]:
+        causes = []
+        if (explained := metrics.get("explained_variance", 1)) < 0.05:
+            causes.append(
+                f"The critic explains nothing (explained_variance {explained:.2g}), so the observation may lack what "
+                "decides the reward. If the past holds it, try model=lstm or connector=[frame_stack]."
+            )
+        # Choices have next to none when they are certain, and a Gaussian has -2.5 at a std of 0.02.
+        spreads = sum(weight.numel() for weight in self.distribution.parameters())
+        if (entropy := metrics.get("entropy", math.inf)) < (-2.5 * spreads if spreads else 0.02):
+            causes.append(
+                f"Exploration collapsed (entropy {entropy:.2g}). Try algorithm.entropy_weight="
+                f"{max(0.01, 5 * self.config.entropy_weight):g} algorithm.lr={self.config.lr / 3:.2g}."
+            )
+        return causes

@@ -1,12 +1,12 @@
 """Soft actor-critic with a tuned temperature; Haarnoja et al. 2018, and Christodoulou 2019 for discrete actions."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete, flatdim
 from torch import Tensor, nn
 
 from rltrain import (
@@ -18,10 +18,13 @@ from rltrain import (
     Loss,
     Observations,
     Phase,
+    Problem,
     Target,
     masked_mean,
+    setting,
 )
 from rltrain_plugins.algorithms.critics import Critics, critics_loss
+from rltrain_plugins.algorithms.discount import usual_gamma
 from rltrain_plugins.algorithms.replay import paced_batches
 from rltrain_plugins.algorithms.soft import (
     SoftConfig,
@@ -35,7 +38,16 @@ from rltrain_plugins.algorithms.soft import (
 
 @dataclass(kw_only=True)
 class SACConfig(SoftConfig):
-    pass
+    batch_size: int = setting(128, "Steps in a minibatch", at_least=1)
+    tau: float = setting(0.01, "How far the target critics move at each update", above=0, at_most=1)
+    noise_hold: int = setting(100, "The most steps for which an env keeps its exploration noise", at_least=1)
+    noise_hold_steps: int = setting(5_000, "Env steps over which that falls to 1", at_least=1)
+
+    def suggest(self, problem: Problem) -> dict[str, Any]:
+        chosen: dict[str, Any] = {"algorithm.gamma": usual_gamma(problem, 0.99)}
+        if isinstance(space := problem.spaces.action, Box):
+            chosen["algorithm.target_entropy"] = -flatdim(space) / 2
+        return chosen
 
 
 class SAC(Algorithm):
@@ -51,6 +63,7 @@ class SAC(Algorithm):
         self.log_alpha = nn.Parameter(torch.tensor(math.log(config.initial_alpha)))
         self.tau = setup.hyperparameter("tau", config.tau)
         self.step = setup.fuse(*self.phases())
+        self.noise_hold = setup.noise_hold(config.noise_hold, config.noise_hold_steps)
         self.updates_per_step = config.replay_ratio
 
     def optimizer(self, name: str, parameters: Iterable[Tensor]) -> Adam:
@@ -100,3 +113,8 @@ class SAC(Algorithm):
     def temperature_loss(self, obs: Observations, log_prob: Tensor, mask: Tensor) -> Tensor:
         target = target_entropy(self.config, self.setup.action_space, obs)
         return temperature_loss(self.log_alpha, log_prob, target, mask)
+
+    def diagnose(self, metrics: Mapping[str, float]) -> list[str]:
+        if (entropy := metrics.get("entropy", math.inf)) > (0.02 if self.discrete else -2.5 * self.noise_width):
+            return []
+        return [f"Exploration collapsed (entropy {entropy:.2g}). Try algorithm.initial_alpha=1."]

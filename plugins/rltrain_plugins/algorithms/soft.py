@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from gymnasium.spaces import Discrete, Space
 from torch import Tensor
 
-from rltrain import SCHEDULES, Adam, AlgorithmSetup, Observations, masked_mean, setting
+from rltrain import Adam, AlgorithmSetup, Observations, masked_mean, setting
 from rltrain.distributions import Categorical, SquashedGaussian
 from rltrain_plugins.algorithms.replay import ReplayConfig
 
@@ -17,11 +18,11 @@ class SoftConfig(ReplayConfig):
     actor_lr: float = setting(1e-3, "Adam's learning rate for the actor", at_least=0)
     critic_lr: float = setting(1e-3, "For the critics", at_least=0)
     alpha_lr: float = setting(1e-3, "For the temperature; 0 keeps it fixed", at_least=0)
-    lr_schedule: str = setting("constant", "How the learning rates fall to 0 over the budget", choices=tuple(SCHEDULES))
-    initial_alpha: float = setting(1.0, "The temperature at the start", above=0)
-    target_entropy: float | None = setting(None, "By default -dimensions, or half of log(legal actions)")
+    lr_schedule: Any = setting("cosine", "How the learning rates fall to 0 over the budget", schedule=True)
+    initial_alpha: float = setting(0.1, "The temperature at the start", above=0)
+    target_entropy: float | None = setting(None, "With null, -dimensions, or half of log(legal actions)")
     tau: float = setting(0.005, "How far the target critics move at each update", above=0, at_most=1)
-    twin_q: bool = setting(True, "Two critics, of which the lower counts")
+    twin_q: bool = setting(True, "Two critics, of which the lower counts", inherited=True)
     max_grad_norm: float | None = setting(None, "Clip each gradient to this norm", above=0)
 
 

@@ -23,6 +23,7 @@ _LEAST_MASS, _MOST_MASS = 1e-150, 1e150  # no sum or ratio of masses between the
 class PrioritizedConfig(ReplayBufferConfig):
     alpha: float = setting(0.6, "A step is drawn in proportion to priority ** alpha. 0 is uniform.", at_least=0)
     beta: float = setting(0.4, "How far the weights undo that bias. 1 undoes it fully.", at_least=0, at_most=1)
+    beta_schedule: Any = setting("linear", "How beta rises to 1 over the budget.", schedule=True)
     eps: float = setting(1e-6, "Added to every priority, so that every step can be drawn.", above=0)
 
 
@@ -39,6 +40,7 @@ class PrioritizedBuffer(ReplayBuffer):
         super().__init__(**settings)
         self._tree = SumTree(self.capacity)
         self._largest_mass = 1.0
+        self._beta = self.spec.hyperparameter("beta", self.config.beta, self.config.beta_schedule, final=1.0)
 
     def add(self, episodes: "Episodes | SingleAgentEpisode") -> None:
         first = self._ring.added
@@ -53,7 +55,7 @@ class PrioritizedBuffer(ReplayBuffer):
     def _sample(self) -> Batch:
         places, ratios = self._tree.find(self._random.random(self.batch_size))
         oldest = self._ring.oldest
-        return self._batch(oldest + (places - oldest) % self.capacity, (ratios**self.config.beta).astype(np.float32))
+        return self._batch(oldest + (places - oldest) % self.capacity, (ratios ** float(self._beta)).astype(np.float32))
 
     def update_priorities(self, *, index: Any, priority: Any) -> None:
         """Set the priority, usually |TD error|, of the steps of a batch. Steps overwritten since are left out."""

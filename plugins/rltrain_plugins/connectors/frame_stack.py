@@ -23,6 +23,8 @@ class FrameStack(Connector):
     Discrete parts become one-hot, since there a zero would be a real value.
     """
 
+    takes_any_units = True
+
     def __init__(self, config: FrameStackConfig, setup: ConnectorSetup) -> None:
         super().__init__(config, setup)
         structure, shifts = space_tree(setup.observation_space), f"{1 - config.frames}:0"

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict
 
-from rltrain import Connector, ConnectorSetup, UserError, View, setting, zero_unless
+from rltrain import Connector, ConnectorSetup, Moments, UserError, View, setting, zero_unless
 from rltrain.spaces import Flatten
 from rltrain.trees import Tree, tree_map
+
+_CLIP = 10.0
 
 
 @dataclass(kw_only=True)
@@ -19,6 +21,8 @@ class PrevActionRewardConfig:
 
 class PrevActionReward(Connector):
     """The observation becomes `{"obs": ..., "previous": [actions, rewards]}`, oldest first, choices one-hot."""
+
+    takes_any_units = True
 
     def __init__(self, config: PrevActionRewardConfig, setup: ConnectorSetup) -> None:
         super().__init__(config, setup)
@@ -32,6 +36,7 @@ class PrevActionReward(Connector):
         if config.rewards:
             views["rewards"] = View("rewards", f"{-config.rewards}:-1")
         self.views = views
+        self.moments = Moments((1,)) if setup.normalize and config.rewards else None
         previous = Box(-np.inf, np.inf, (config.actions * self.flatten.width + config.rewards,))
         self.observation_space = Dict({"obs": setup.observation_space, "previous": previous})
 
@@ -41,5 +46,14 @@ class PrevActionReward(Connector):
             actions = self.flatten(tree_map(lambda leaf: leaf.flatten(0, 1), views["actions"]))
             parts.append(zero_unless(views["present"], actions.unflatten(0, views["present"].shape)).flatten(1))
         if "rewards" in views:
-            parts.append(views["rewards"].float())
+            rewards = views["rewards"].float()
+            parts.append(rewards if self.moments is None else self.moments.standardize(rewards, _CLIP))
         return {"obs": views["obs"], "previous": torch.cat(parts, dim=1)}
+
+    def observe(self, **views: Tree) -> None:
+        if self.moments is not None:
+            self.moments.add(views["rewards"][:, -1:])
+
+    def prime(self, **views: Tree) -> None:
+        if self.moments is not None:
+            self.moments.prime(views["rewards"][:, -1:])

@@ -23,6 +23,7 @@ class MLPConfig:
     activation: str = setting("tanh", "Of the hidden layers", choices=tuple(ACTIVATIONS))
     init: str = setting("uniform", "Initial weights", choices=("uniform", "orthogonal"))
     layer_norm: bool = setting(False, "Normalise each hidden layer")
+    norm_gains: bool = setting(False, "Give each layer norm a learned gain and bias")
 
 
 @dataclass(kw_only=True)
@@ -55,7 +56,9 @@ class MLP(Model):
         layers: list[nn.Module] = []
         for inputs, outputs in itertools.pairwise(widths):
             layers.append(nn.Linear(inputs, outputs))
-            layers += [nn.LayerNorm(outputs)] if self.config.layer_norm else []
+            layers += (
+                [nn.LayerNorm(outputs, elementwise_affine=self.config.norm_gains)] if self.config.layer_norm else []
+            )
             layers.append(ACTIVATIONS[self.config.activation]())
         return Layers(layers, widths[-1], self.config.init)
 

@@ -52,7 +52,7 @@ class OfflineRunner:
         lengths = self._feed.summary.lengths
         share = config.holdout if config.holdout is not None else 0 if setup.env else _USUAL_HOLDOUT
         self._withheld = _choose_episodes(lengths, min(share * lengths.sum(), config.holdout_steps))
-        self.data = DataSize(int(lengths[~self._withheld].sum()), self._feed.summary.bytes)
+        self.data = DataSize(int(lengths[~self._withheld].sum()), self._feed.summary.bytes, int(lengths.max()))
         if share:
             logging.getLogger("rltrain").info(
                 "Held out for evaluation: %d of the episodes, with %d steps. runner.holdout=0 trains on all.",

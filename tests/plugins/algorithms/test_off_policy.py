@@ -26,7 +26,9 @@ def masked_batch(next_mask, **columns):
     [(False, [1, 0, 1], 5.5), (False, [1, 1, 1], 9.1), (True, [1, 0, 1], 2.8), (True, [1, 1, 1], 9.1)],
 )
 def test_the_dqn_target_and_loss_by_hand(double, next_mask, target):
-    module, _ = module_for(MASKED, "algorithm=dqn", f"algorithm.double={double}", "model.hidden=[4]")
+    module, _ = module_for(
+        MASKED, "algorithm=dqn", f"algorithm.double={double}", "algorithm.dueling=false", "model.hidden=[4]"
+    )
     constant_outputs(module.algorithm.q.layers[1], [1.0, 8, 3])
     constant_outputs(module.algorithm.target.network.layers[1], [5.0, 9, 2])
     batch = masked_batch(next_mask, weights=0.5)
@@ -34,10 +36,12 @@ def test_the_dqn_target_and_loss_by_hand(double, next_mask, target):
     assert module.algorithm.update(batch).tolist() == pytest.approx([target - 1])
 
 
-def test_dueling_centres_the_advantages():
+def test_dueling_centres_the_advantages_of_the_legal_actions():
     module, _ = module_for(MASKED, "algorithm=dqn", "algorithm.dueling=true", "model.hidden=[4]")
     constant_outputs(module.algorithm.q.layers[1], [10.0, 1, 2, 6])
     assert module.algorithm.q(Observations(torch.ones(1, 1))).tolist() == [[8, 9, 13]]
+    legal = torch.tensor([[True, True, False]])
+    assert module.algorithm.q(Observations(torch.ones(1, 1), legal))[0, :2].tolist() == [9.5, 10.5]
 
 
 def test_random_actions_are_legal_and_uniform():

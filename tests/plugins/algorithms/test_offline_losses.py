@@ -18,7 +18,7 @@ TORQUES, CHOICES = Box(-1, 1, (2,)), Discrete(3)
 
 
 def build(overrides, actions):
-    config = typed.from_composed(compose.compose(f"model.hidden=[8] {overrides}".split()))
+    config = typed.from_composed(compose.compose(f"model.hidden=[8] normalize=false {overrides}".split()))
     module = PolicyModule("default", config, Spaces(Box(-9, 9, (3,)), actions), Accelerator(compile=False))
     generator = torch.Generator().manual_seed(0)
     for weight in module.parameters():  # the targets must differ from the critics

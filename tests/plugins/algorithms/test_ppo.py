@@ -90,9 +90,11 @@ def test_the_whole_loss_by_hand():
 )
 def test_the_critic_finds_the_known_value(train, end, overrides, value):
     keep, small = Keep(), ["runner.num_envs=4", "runner.fragment_length=2", "model.hidden=[]", "algorithm.batch_size=8"]
-    quick = ["algorithm.gamma=0.5", "algorithm.lr=0.05", "algorithm.epochs=4", "stop.updates=160"]
+    quick = ["algorithm.gamma=0.5", "algorithm.lr=0.3", "algorithm.epochs=4", "stop.updates=160"]
     train(*small, *quick, *overrides, env=partial(Steady, end), callbacks=[keep])
-    assert keep.module.algorithm.critic(torch.ones(1, 1)).item() == pytest.approx(value, abs=0.03)
+    seen, _ = keep.module.pipeline({"obs": torch.ones(1, 1)})
+    found = keep.module.algorithm.critic(seen) / keep.module.pipeline.scaler.factor()
+    assert found.item() == pytest.approx(value, abs=0.03)
 
 
 @pytest.mark.parametrize("continuous", [False, True])
