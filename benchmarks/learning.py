@@ -18,7 +18,7 @@ from suite import OFFLINE_UNITS, ONLINE_UNITS, PROBLEM_STEPS, RARE_FAILURES, SUI
 from rltrain.report.runs import read_runs
 
 COLOURS = {"ppo": "#0072b2", "dqn": "#009e73", "sac": "#d55e00"}
-EPISODES = 100
+EPISODES = 50
 CODE = Path(problems.__file__).resolve()
 
 
@@ -43,8 +43,8 @@ class Runs:
         return json.loads((folder / "result.json").read_text())
 
 
-def values(started: list[concurrent.futures.Future], name: str = "eval_return_mean") -> np.ndarray:
-    return np.array([run.result()[name] for run in started])
+def values(started: list[concurrent.futures.Future]) -> np.ndarray:
+    return np.array([run.result()["eval_return_mean"] for run in started])
 
 
 def number(value: float) -> str:
@@ -63,12 +63,12 @@ def header(*cells: str) -> None:
 
 def suite(runs: Runs) -> None:
     started = {task: runs.start(task.name, task.overrides) for task in SUITE}
-    header("Algorithm", "Env", "Steps", "Return", "Range", "Mark", "Score", "Seconds")
+    header("Algorithm", "Env", "Steps", "Return", "Range", "Mark", "Score")
     for task, each in started.items():
-        returns, seconds = values(each), np.median(values(each, "train_seconds"))
+        returns = values(each)
         spread = f"{number(returns.min())} to {number(returns.max())}" if np.ptp(returns) else ""
         cells = number(returns.mean()), spread, number(task.mark), f"**{task.score(returns.mean()):.2f}**"
-        row(f"`{task.algorithm}`", task.env, f"{task.steps:,}", *cells, f"{seconds:.0f}")
+        row(f"`{task.algorithm}`", task.env, f"{task.steps:,}", *cells)
     print(f"\nThe mean score is {np.mean([task.score(values(each).mean()) for task, each in started.items()]):.2f}.")
     draw(runs.folder)
 

@@ -52,8 +52,10 @@ def rltrain_operations(folder: str) -> dict[str, Callable[[], object]]:
     from rltrain.sampling.evaluation import Evaluator
 
     quiet = ["env.id=Pendulum-v1", "logger=[]", "eval.episodes=0", "compile=false", "device=cpu", "threads=1"]
+    quiet += ["model.layer_norm=false", "model.activation=tanh"]  # as SB3's
     replaying = ["algorithm=sac", "runner.num_envs=10", "runner.fragment_length=100", f"stop.env_steps={STEPS}"]
     replaying.append(f"algorithm.learning_starts={STEPS - 1}")
+    replaying += ["model.hidden=[256,256]", "model.activation=relu", "buffer.n_step=1"]
     run_dir = rltrain.train([*quiet, "stop.env_steps=1", f"hydra.run.dir={folder}/ppo"]).run_dir
     policy, saved = rltrain.load_policy(run_dir), SavedRun(run_dir, ["eval.episodes=50"])
     compiled = rltrain.load_policy(run_dir, compile=True)

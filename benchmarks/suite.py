@@ -47,4 +47,4 @@ _BY_NAME = {task.name: task for task in SUITE}
 ONLINE_UNITS = [_BY_NAME[name] for name in ("ppo-CartPole-v1", "dqn-CartPole-v1", "sac-Pendulum-v1")]
 OFFLINE_UNITS = [Task(algorithm, "Pendulum-v1", 0, -1246, -157) for algorithm in ("iql", "cql", "bc")]
 RARE_FAILURES = [_BY_NAME[name] for name in ("ppo-Pendulum-v1", "dqn-CartPole-v1")]
-PROBLEM_STEPS = {"ppo": 300_000, "sac": 20_000, "dqn": 50_000, "iql": 0}
+PROBLEM_STEPS = {"ppo": 300_000, "sac": 50_000, "dqn": 50_000, "iql": 0}

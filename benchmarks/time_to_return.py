@@ -9,12 +9,12 @@ import tempfile
 from pathlib import Path
 
 from run import HERE, measure, peer_python
-from workloads import TASKS
+from workloads import RACES
 
 
 def with_rltrain(preset: str, seed: int, *overrides: str, **environment: str) -> tuple[float, int]:
     """The seconds, infinite where the budget ended first, and the env steps."""
-    task = TASKS[preset]
+    task = RACES[preset]
     with tempfile.TemporaryDirectory() as folder:
         stops = [f"stop.env_steps={task.steps}", f"stop.episode_return={task.goal}", "eval.episodes=0"]
         command = [sys.executable, "-m", "rltrain", f"experiment={preset}", f"seed={seed}", *stops, *overrides]
@@ -24,7 +24,7 @@ def with_rltrain(preset: str, seed: int, *overrides: str, **environment: str) ->
 
 
 def with_sb3(preset: str, seed: int) -> tuple[float, int]:
-    task = TASKS[preset]
+    task = RACES[preset]
     run = measure([peer_python("sb3"), HERE / "peers/sb3_zoo_peer.py", preset, seed, task.steps, task.goal])
     result = json.loads(run.output.splitlines()[-1])
     return run.seconds if result["reached"] else math.inf, result["env_steps"]
@@ -38,7 +38,7 @@ def race(preset: str, seed: int) -> tuple[float, ...]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("presets", nargs="*", default=[name for name, task in TASKS.items() if task.goal])
+    parser.add_argument("presets", nargs="*", default=list(RACES))
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     print("| Preset | Return | First run | Compiled | SB3 | Steps | SB3's steps |\n|---|---|---|---|---|---|---|")
@@ -48,7 +48,7 @@ def main() -> None:
         print(preset, races, file=sys.stderr)
         first, compiled, steps, theirs, their_steps = map(statistics.median, zip(*races, strict=True))
         times = [f"{seconds:.1f} s (**{theirs / seconds:.1f}x**)" for seconds in (first, compiled)]
-        cells = [f"`{preset}`", f"{TASKS[preset].goal:,}", *times, f"{theirs:.1f} s", f"{steps:,}", f"{their_steps:,}"]
+        cells = [f"`{preset}`", f"{RACES[preset].goal:,}", *times, f"{theirs:.1f} s", f"{steps:,}", f"{their_steps:,}"]
         print("|", " | ".join(cells), "|", flush=True)
 
 

@@ -78,7 +78,7 @@ class Workload:
 
 MAIN = {
     "first_run": Workload(100_000, (SB3,)),
-    "ppo_small": Workload(100_000, (SB3, SBX, REJAX), ("connector=[normalize_obs,frame_stack]",)),
+    "ppo_small": Workload(100_000, (SB3, SBX, REJAX), ("connector=[frame_stack]",)),
     "ppo_wide": Workload(500_000, (SB3, SBX, REJAX)),
     "ppo_mujoco": Workload(30_000, (SB3, SBX)),
     "dqn": Workload(12_000, (SB3, SBX), ("threads=1",)),
@@ -116,22 +116,19 @@ OPERATIONS = {
 
 
 @dataclass(frozen=True)
-class Task:
-    """A preset that the RL Baselines3 Zoo has `published` a return for. `goal` is the return that both race to."""
+class Race:
+    """A preset's budget, and the return that it races SB3 to."""
 
     steps: int
-    published: float
-    goal: int | None
-    seeds: int = 5
+    goal: int
 
 
-TASKS = {
-    "ppo_cartpole": Task(100_000, 500, 475),
-    "ppo_acrobot": Task(1_000_000, -73.5, -100),
-    "ppo_pendulum": Task(100_000, -172, -250),
-    "ppo_halfcheetah": Task(1_000_000, 5819, 2000),
-    "dqn_cartpole": Task(50_000, 500, 200),
-    "dqn_acrobot": Task(100_000, -76.6, -120),
-    "sac_pendulum": Task(20_000, -157, -250),
-    "sac_halfcheetah": Task(1_000_000, 9535, None, seeds=1),
+RACES = {
+    "ppo_cartpole": Race(100_000, 475),
+    "ppo_acrobot": Race(1_000_000, -100),
+    "ppo_pendulum": Race(100_000, -250),
+    "ppo_halfcheetah": Race(1_000_000, 2000),
+    "dqn_cartpole": Race(50_000, 200),
+    "dqn_acrobot": Race(100_000, -120),
+    "sac_pendulum": Race(20_000, -250),
 }

@@ -1,7 +1,7 @@
 # @package _global_
 # CartPole without its velocities: a stack of frames brings them back.
 defaults:
-  - override /connector: [normalize_obs, frame_stack]
+  - override /connector: [frame_stack]
 env:
   id: CartPole-v1
   wrappers: [{id: "rltrain_plugins.envs.wrappers:KeepEntries", kwargs: {entries: [0, 2]}}]

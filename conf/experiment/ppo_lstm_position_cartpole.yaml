@@ -1,7 +1,6 @@
 # @package _global_
 defaults:
   - override /model: lstm
-  - override /connector: [normalize_obs, normalize_reward]
 env: {id: "popgym:popgym-PositionOnlyCartPoleEasy-v0"}
 runner: {num_envs: 16, fragment_length: 100}
 algorithm: {gamma: 0.98, batch_size: 320, epochs: 4, lr: 2e-3}

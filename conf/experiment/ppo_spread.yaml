@@ -1,6 +1,5 @@
 # @package _global_
 defaults:
-  - override /connector: [normalize_obs, normalize_reward]
   - override /env: pettingzoo
 env: {id: "mpe2:mpe/simple_spread-v4"}
 runner: {num_envs: 8, fragment_length: 125}

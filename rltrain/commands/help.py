@@ -15,7 +15,7 @@ _USAGE = """\
 rltrain trains reinforcement-learning policies. Bare, it trains PPO on CartPole-v1.
 
   rltrain env.id=Acrobot-v1 stop.env_steps=300000    change settings
-  rltrain experiment=ppo_pendulum                    use a tuned preset
+  rltrain experiment=ppo_tictactoe                   use a preset
   rltrain -m seed=0,1,2                              sweep
   rltrain algorithm=ppo --help                       show the selected parts' settings too
   rltrain --hydra-help                               show Hydra's own flags
@@ -34,6 +34,8 @@ def main(overrides: list[str]) -> None:
         print(textwrap.fill(names, 120, initial_indent=f"  {kind:<12}", subsequent_indent=" " * 14))
     print("\nSettings")
     _describe(config or Settings(), "", Settings)
+    if config:
+        print("\nSome defaults change with the env and the budget. A run's config.yaml shows what was chosen.")
     for part in config.parts if config else ():
         print(f"\n{part}")
         _describe(part.config, prefix_of(part.plugin), part.config)

@@ -21,6 +21,7 @@ VERSION_KEY = "format_version"
 _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
     2: {
         "normalize": False,
+        "algorithm.actor_gain": None,
         "algorithm.noise_hold": 1,
         "algorithm.noise_hold_steps": 1,
         "buffer.beta_schedule": "constant",
@@ -60,7 +61,7 @@ def current_state(state: dict[str, Any], version: int) -> dict[str, Any]:
 def _to_version_2(state: dict[str, Any]) -> None:
     if "run" not in state:  # a policy
         return
-    state["run"]["history"] = {"bins": [], "width": 1}
+    state["run"]["history"] = {"bins": [], "width": 1, "whole": False}
     for learner in state["run"]["learners"].values():
         learner["statistics"] = {"steps": 0, "taken": 0, "waiting": []}
         if "reward_scale" in learner["buffer"].get("columns", ()):

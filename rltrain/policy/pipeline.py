@@ -38,18 +38,22 @@ class Pipeline(nn.Module):
         super().__init__()
         self.action_map = ActionMap(spaces.action)
         setup = ConnectorSetup(_without_mask(spaces), self.action_map.policy_space, gamma, normalize, replayed)
-        self.connectors, setups = _built(factories, setup)
+        self.connectors: list[Connector] = []
+        setups = [setup]
+        for factory in factories:
+            self.connectors.append(factory(setups[-1]))
+            setups.append(dataclasses.replace(setup, observation_space=self.connectors[-1].observation_space))
+        self.observation_space = setups[-1].observation_space
         # The user's connectors see the env's units, so the run's own normalisers come as late as they can.
         place, self.standardizer = len(self.connectors), None
         while place and (self.connectors[place - 1].takes_any_units or not _is_stage(self.connectors[place - 1])):
             place -= 1
-        if normalize and not (place and isinstance(self.connectors[place - 1], Standardizer)):
-            standardizer = Standardizer(None, setups[place])
-            if standardizer.parts:
-                later = dataclasses.replace(setup, observation_space=standardizer.observation_space)
-                self.connectors[place:], setups = _built(factories[place:], later)
-                self.standardizer = standardizer
-        self.observation_space = setups[-1].observation_space
+        done = place and isinstance(self.connectors[place - 1], Standardizer)
+        if normalize and not done and (standardizer := Standardizer(None, setups[place])).parts:
+            self.standardizer, self.observation_space = standardizer, standardizer.observation_space
+            for i in (i for i in range(place, len(factories)) if _is_stage(self.connectors[i])):
+                self.connectors[i] = factories[i](dataclasses.replace(setup, observation_space=self.observation_space))
+                self.observation_space = self.connectors[i].observation_space
         self.parts = nn.ModuleList(self.connectors)
         scaled = any(isinstance(connector, RewardScaler) for connector in self.connectors)
         self.scaler = BoundedReturns(setup) if normalize and not scaled else None
@@ -102,15 +106,6 @@ class Pipeline(nn.Module):
             chain.show(episodes, to_tensors, chain.last.observe)
         if self.scaler is not None:
             self.scaler.take(episodes)
-
-
-def _built(factories: Sequence[Any], setup: ConnectorSetup) -> tuple[list[Connector], list[ConnectorSetup]]:
-    """The connectors, and the setup of each and of one more."""
-    connectors, setups = [], [setup]
-    for factory in factories:
-        connectors.append(factory(setups[-1]))
-        setups.append(dataclasses.replace(setup, observation_space=connectors[-1].observation_space))
-    return connectors, setups
 
 
 def _is_stage(connector: Connector) -> bool:

@@ -28,6 +28,8 @@ class History:
         self._bins: list[list[float]] = []
         """The steps at its start, and the count, sum and sum of squares of its returns."""
         self._width = 1
+        self._whole = True
+        """False in a run that an older rltrain began."""
 
     def add(self, steps: int, returns: np.ndarray) -> None:
         if not self._bins or steps >= self._bins[-1][0] + self._width:
@@ -50,13 +52,13 @@ class History:
         """Of the first episodes, about so many."""
         totals = np.array(self._bins).reshape(-1, 4)[:, 1:].cumsum(0)
         enough = np.flatnonzero(totals[:, 0] >= episodes)
-        return _level(*totals[enough[0]]) if len(enough) else None
+        return _level(*totals[enough[0]]) if len(enough) and self._whole else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"bins": self._bins, "width": self._width}
+        return {"bins": self._bins, "width": self._width, "whole": self._whole}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._bins, self._width = state["bins"], state["width"]
+        self._bins, self._width, self._whole = state["bins"], state["width"], state["whole"]
 
 
 def _level(count: float, total: float, squares: float) -> Level | None:

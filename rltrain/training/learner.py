@@ -39,9 +39,13 @@ class Learner:
 
     def store(self, episodes: Episodes, *, logged: bool) -> None:
         """Steps from a dataset are `logged`, and none of them may be lost."""
-        before = len(self.buffer) if logged else 0
+        if not logged:
+            self.buffer.add(episodes)
+            return
+        self._statistics.catch_up()  # no later steps may come
+        before = len(self.buffer)
         self.buffer.add(episodes)
-        if logged and len(self.buffer) < before + episodes.steps:
+        if len(self.buffer) < before + episodes.steps:
             raise UserError(
                 f"{self.module.config.buffer} holds {len(self.buffer):,} steps, and the dataset has more. "
                 "Raise its capacity, or use buffer=uniform."

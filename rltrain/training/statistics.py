@@ -25,8 +25,12 @@ class Statistics:
             columns = {name: column for name, column in episodes.columns.items() if name in self._columns}
             self._waiting.append(dataclasses.replace(episodes, columns=columns))
             if self._steps - self._taken >= min(_MOST_WAITING, self._taken / 8):
-                self._pipeline.catch_up(Episodes.concatenate(self._waiting), self._tensors)
-                self._waiting, self._taken = [], self._steps
+                self.catch_up()
+
+    def catch_up(self) -> None:
+        if self._waiting:
+            self._pipeline.catch_up(Episodes.concatenate(self._waiting), self._tensors)
+            self._waiting, self._taken = [], self._steps
 
     def after_learning(self, episodes: Episodes) -> None:
         self._pipeline.observe(episodes, self._tensors)

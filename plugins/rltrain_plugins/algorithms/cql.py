@@ -54,8 +54,6 @@ class CQLConfig(SoftConfig):
 
     learning_starts: int = setting(0, "Steps to sample before the first update", at_least=0)
     actor_lr: float = setting(3e-4, "Adam's learning rate for the actor", at_least=0)
-    initial_alpha: float = setting(0.02, "The temperature at the start", above=0)
-    tau: float = setting(0.02, "How far the target critics move at each update", above=0, at_most=1)
     min_q_weight: float = setting(1.0, "The weight of the penalty; higher keeps closer to the data", at_least=0)
     temperature: float = setting(1.0, "Of the penalty's soft maximum", above=0)
     num_actions: int = setting(4, "Actions drawn from each of the box, pi(s) and pi(s')", at_least=1)

@@ -30,7 +30,7 @@ from rltrain_plugins.algorithms.replay import ReplayConfig, paced_batches
 class DQNConfig(ReplayConfig):
     batch_size: int = setting(128, "Steps in a minibatch", at_least=1)
     replay_ratio: float = setting(0.25, "Updates for each step sampled, however many envs there are", above=0)
-    lr: float = setting(1e-3, "Adam's learning rate", at_least=0)
+    lr: float = setting(2e-3, "Adam's learning rate", at_least=0)
     lr_schedule: Any = setting("linear", "How lr falls to 0 over the budget", schedule=True)
     max_grad_norm: float | None = setting(10.0, "Clip the gradient to this norm", above=0)
     double: bool = setting(True, "The online network picks the next action, and the target values it")
@@ -38,7 +38,7 @@ class DQNConfig(ReplayConfig):
     target_every: int = setting(32, "Updates between moves of the target network", at_least=1)
     tau: float = setting(1.0, "How far each such move goes", above=0, at_most=1)
     epsilon: float = setting(1.0, "Share of random actions at the start", at_least=0, at_most=1)
-    epsilon_final: float = setting(0.01, "That share at the end of its decay", at_least=0, at_most=1)
+    epsilon_final: float = setting(0.002, "That share at the end of its decay", at_least=0, at_most=1)
     epsilon_steps: int = setting(5_000, "Env steps over which it decays", at_least=1)
     noise_hold: int = setting(100, "The most steps for which an env keeps its exploration noise", at_least=1)
     noise_hold_steps: int = setting(10_000, "Env steps over which that falls to 1", at_least=1)
@@ -47,7 +47,7 @@ class DQNConfig(ReplayConfig):
         budget = problem.env_steps if problem.env_steps < math.inf else 100_000
         exploring = max(1000, int(budget / 10))
         return {
-            "algorithm.gamma": usual_gamma(problem, 0.98),
+            "algorithm.gamma": usual_gamma(problem, 0.975),
             "algorithm.epsilon_steps": exploring,
             "algorithm.noise_hold_steps": exploring,
         }

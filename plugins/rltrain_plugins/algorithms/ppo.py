@@ -62,7 +62,9 @@ class PPOConfig:
         gamma = usual_gamma(problem, 0.99, least=0.975)
         chosen: dict[str, Any] = {"model.init": "orthogonal", "algorithm.gamma": gamma}
         if dimensions:
-            chosen |= {"algorithm.log_std": round(-0.55 * math.log(dimensions), 2) + 0.0, "algorithm.noise_hold": 30}
+            log_std = max(-1.2, round(0.55 * math.log(1 / dimensions), 2))
+            chosen |= {"algorithm.log_std": log_std, "algorithm.noise_hold": 30}
+            chosen["algorithm.noise_hold_steps"] = math.ceil(min(30_000, 3 * problem.env_steps / 10))
         if has_image(observation):
             return chosen | {"algorithm.epochs": 4, "algorithm.lr": 4e-4, "algorithm.entropy_weight": 0.01}
         chosen |= {"model.activation": "silu", "model.layer_norm": True}

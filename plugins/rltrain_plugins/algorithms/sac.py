@@ -39,15 +39,27 @@ from rltrain_plugins.algorithms.soft import (
 @dataclass(kw_only=True)
 class SACConfig(SoftConfig):
     batch_size: int = setting(128, "Steps in a minibatch", at_least=1)
-    tau: float = setting(0.01, "How far the target critics move at each update", above=0, at_most=1)
-    noise_hold: int = setting(100, "The most steps for which an env keeps its exploration noise", at_least=1)
-    noise_hold_steps: int = setting(5_000, "Env steps over which that falls to 1", at_least=1)
+    actor_lr: float = setting(2e-3, "Adam's learning rate for the actor", at_least=0)
+    critic_lr: float = setting(2e-3, "For the critics", at_least=0)
+    lr_schedule: Any = setting("linear", "How the learning rates fall over the budget", schedule=True)
+    actor_gain: float | None = setting(None, "Scale of the actor's first output weights; null is torch's", above=0)
+    noise_hold: int = setting(40, "The most steps for which an env keeps its exploration noise", at_least=1)
+    noise_hold_steps: int = setting(3000, "Env steps over which that falls to 1", at_least=1)
 
     def suggest(self, problem: Problem) -> dict[str, Any]:
         chosen: dict[str, Any] = {"algorithm.gamma": usual_gamma(problem, 0.99)}
-        if isinstance(space := problem.spaces.action, Box):
-            chosen["algorithm.target_entropy"] = -flatdim(space) / 2
-        return chosen
+        if isinstance(space := problem.spaces.action, Box) and flatdim(space) > 2:
+            # A body with many joints soon settles for a poor gait, the more so if held noise has toppled it.
+            chosen |= {"algorithm.initial_alpha": 0.1, "algorithm.target_entropy": -flatdim(space) / 2}
+            chosen |= {"algorithm.lr_schedule": {"floor": min(self.actor_lr, self.critic_lr, self.alpha_lr) / 5}}
+            return chosen | {"algorithm.noise_hold": 1, "algorithm.learning_starts": self._warm_up(problem, 2)}
+        warm_up = self._warm_up(problem, 6)
+        chosen |= {"algorithm.actor_gain": 0.01, "buffer.n_step": 3}  # the first policy is then plain noise
+        return chosen | {"algorithm.learning_starts": warm_up, "algorithm.noise_hold_steps": 3 * warm_up}
+
+    def _warm_up(self, problem: Problem, episodes: int) -> int:
+        """Some whole episodes, before the policy learns to keep still."""
+        return max(1000, int(min(episodes * (problem.episode_steps or 0), problem.env_steps / 8, 10_000)))
 
 
 class SAC(Algorithm):
@@ -57,7 +69,7 @@ class SAC(Algorithm):
         space = setup.action_space
         self.discrete = isinstance(space, Discrete)
         self.noise_width = int(space.n) if isinstance(space, Discrete) else math.prod(space.shape or ())
-        self.actor = setup.network("actor", self.noise_width * (1 if self.discrete else 2))
+        self.actor = setup.network("actor", self.noise_width * (1 if self.discrete else 2), gain=config.actor_gain)
         self.critics = Critics(setup, 2 if config.twin_q else 1)
         self.targets = Target(self.critics)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(config.initial_alpha)))

@@ -19,9 +19,9 @@ class SoftConfig(ReplayConfig):
     critic_lr: float = setting(1e-3, "For the critics", at_least=0)
     alpha_lr: float = setting(1e-3, "For the temperature; 0 keeps it fixed", at_least=0)
     lr_schedule: Any = setting("cosine", "How the learning rates fall to 0 over the budget", schedule=True)
-    initial_alpha: float = setting(0.1, "The temperature at the start", above=0)
+    initial_alpha: float = setting(0.02, "The temperature at the start", above=0)
     target_entropy: float | None = setting(None, "With null, -dimensions, or half of log(legal actions)")
-    tau: float = setting(0.005, "How far the target critics move at each update", above=0, at_most=1)
+    tau: float = setting(0.02, "How far the target critics move at each update", above=0, at_most=1)
     twin_q: bool = setting(True, "Two critics, of which the lower counts", inherited=True)
     max_grad_norm: float | None = setting(None, "Clip each gradient to this norm", above=0)
 

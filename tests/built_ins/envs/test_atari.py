@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rltrain
-from plugins.runners.support import Watcher, train
+from built_ins.runners.support import Watcher, train
 from rltrain.protocols import EnvRequest
 from rltrain_plugins.envs.atari import AtariConfig, AtariSource
 

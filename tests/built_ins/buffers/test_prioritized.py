@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from plugins.buffers.replay_cases import assert_frequencies, assert_same, by_index, draws, episode
+from built_ins.buffers.replay_cases import assert_frequencies, assert_same, by_index, draws, episode
 from rltrain import UserError
 from rltrain_plugins.buffers import PrioritizedBuffer
 from rltrain_plugins.buffers.sum_tree import SumTree

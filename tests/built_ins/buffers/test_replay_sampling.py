@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from plugins.buffers.replay_cases import Chunk, assert_frequencies, counting, draws, episode, pack
+from built_ins.buffers.replay_cases import Chunk, assert_frequencies, counting, draws, episode, pack
 from rltrain_plugins.buffers import MixinBuffer, PrioritizedBuffer, ReservoirBuffer, UniformBuffer
 
 

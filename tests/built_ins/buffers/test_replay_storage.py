@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from plugins.buffers.replay_cases import Chunk, assert_same, by_index, counting, episode, pack
+from built_ins.buffers.replay_cases import Chunk, assert_same, by_index, counting, episode, pack
 from rltrain import Episodes, UserError, View
 from rltrain.support import states
 from rltrain_plugins.buffers import MixinBuffer, PrioritizedBuffer, ReservoirBuffer, UniformBuffer

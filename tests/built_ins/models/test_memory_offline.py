@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rltrain
-from plugins.models.memory_cases import MODELS, train
+from built_ins.models.memory_cases import MODELS, train
 
 SMALL = "model.hidden=[16] model.max_seq_len=3 model.burn_in_len=2 algorithm.batch_size=48"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from plugins.buffers.replay_cases import Chunk, all_contiguous, assert_same, pack
+from built_ins.buffers.replay_cases import Chunk, all_contiguous, assert_same, pack
 from rltrain import View
 from rltrain.trees import tree_map
 from rltrain_plugins.buffers import MixinBuffer, PrioritizedBuffer, ReservoirBuffer, UniformBuffer, reservoir

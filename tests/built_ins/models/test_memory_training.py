@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from plugins.models.memory_cases import FROZEN, MODELS, names_of, outcome, record
+from built_ins.models.memory_cases import FROZEN, MODELS, names_of, outcome, record
 from rltrain import masked_mean
 from rltrain.accelerate import recording as tracing
 from rltrain.trees import leaves

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import rltrain
-from plugins.runners.support import ENVS, QUIET, SMALL, Watcher, survivors, train
+from built_ins.runners.support import ENVS, QUIET, SMALL, Watcher, survivors, train
 
 # It has no __main__ guard, and its env is a lambda that makes an id that is registered to a class of __main__.
 SCRIPT = """

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import rltrain
-from plugins.runners.support import ENVS, SMALL, Watcher, train
+from built_ins.runners.support import ENVS, SMALL, Watcher, train
 
 
 def test_learns_cartpole(runner, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rltrain
-from plugins.models.memory_cases import FROZEN, MODELS, SMALL, Noise, record, train
+from built_ins.models.memory_cases import FROZEN, MODELS, SMALL, Noise, record, train
 from rltrain import UserError
 from rltrain.accelerate import Accelerator
 from rltrain.policy.actor import Actor

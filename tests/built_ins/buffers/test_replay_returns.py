@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from plugins.buffers.replay_cases import Chunk, by_index, counting, episode, pack
+from built_ins.buffers.replay_cases import Chunk, by_index, counting, episode, pack
 from rltrain import BatchSpec, SingleAgentEpisode, View
 from rltrain_plugins.buffers import UniformBuffer
 from rltrain_plugins.buffers.uniform import UniformConfig

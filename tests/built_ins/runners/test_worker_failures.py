@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import rltrain
-from plugins.runners.support import ENVS, SMALL, Watcher, survivors, train
+from built_ins.runners.support import ENVS, SMALL, Watcher, survivors, train
 
 COUNTER = [*SMALL, f"env.id={ENVS}:Counter", "metrics.every_steps=1"]
 
