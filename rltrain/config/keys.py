@@ -1,6 +1,7 @@
 """Settings by their dotted keys, as overrides and plugins' suggestions name them."""
 
 import dataclasses
+import inspect
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -22,6 +23,22 @@ def check_suggested(keys: Iterable[str], by: object, selected: list[Plugin], reg
         if not exists(key, selected + options):
             hint = "To select an option, use brings=." if key in SINGLE_KINDS + LIST_KINDS else ""
             raise unknown(f"setting in the defaults of {by}:", key, dict(_keys(key, options)), hint=hint)
+
+
+def is_declined(key: str, by: Plugin, selected: Iterable[Plugin]) -> bool:
+    """Whether a third party's part keeps its own default against the one that `by` suggests.
+
+    It does where it declares an inherited setting anew. It also does against rltrain's algorithms and envs, since its
+    `hidden`, say, need not mean what the built-in models' does.
+    """
+    for plugin in selected:
+        if plugin is not by and plugin.package != "rltrain" and key.startswith(prefix_of(plugin)):
+            name = key.removeprefix(prefix_of(plugin)).partition(".")[0]
+            declaring = [base for base in plugin.config_class.__mro__ if name in inspect.get_annotations(base)]
+            packages = {cls.__module__.partition(".")[0] for cls in (*declaring[:1], by.config_class)}
+            if len(declaring) > 1 or (by.package == "rltrain" and by.kind != "runner" and len(packages) > 1):
+                return True
+    return False
 
 
 def assign(values: dict[str, Any], key: str, value: Any, *, replace: bool = True) -> None:

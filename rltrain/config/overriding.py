@@ -77,7 +77,7 @@ def with_suggestions(config: Config, problem: Problem) -> Config:
             own = part.config.suggest(problem)
             if foreign := [key for key in own if not keys.exists(key, selected)]:
                 keys.check_suggested(foreign, part, selected, Registry(config.plugins))
-            suggested |= own
+            suggested |= {key: value for key, value in own.items() if not keys.is_declined(key, part.plugin, selected)}
     free = config.unset.difference(*(flattened(plugin.usual) for plugin in selected))
     changes = {key: value for key, value in suggested.items() if key in free}
     return with_values(config, changes) if changes else config

@@ -58,6 +58,8 @@ def from_dict(values: Mapping[str, Any], unset: frozenset[str] = frozenset()) ->
     selected = list(_selected(rest, registry))
     for plugin in selected:
         keys.check_suggested(flattened(plugin.usual), f"{plugin.kind}={plugin.name}", selected, registry)
+        for key in (key for key in flattened(plugin.usual) if keys.is_declined(key, plugin, selected)):
+            usual.pop(key, None)
     for key in (key for key in usual if keys.exists(key, selected)):
         keys.assign(rest, key, usual[key], replace=False)
     rest = _with_absolute_code_paths(rest)

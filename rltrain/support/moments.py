@@ -49,5 +49,5 @@ class Moments(nn.Module):
 
     def standardize(self, values: Tensor, clip: float) -> Tensor:
         wide = values.dtype in (torch.float64, torch.int64)  # a timestamp, say, would lose its digits in float32
-        centred = (values - self.mean).float() if wide else values - self.mean.float()
+        centred = (values - self.mean).float() if wide else values.float() - self.mean.float()
         return (centred * self.scale).clamp(-clip, clip)

@@ -25,7 +25,7 @@ def check_connector(name: str, overrides: Sequence[str] = ()) -> None:
     For a connector that needs other spaces or infos, pass an `env.id` that has them.
     """
     overrides = [f"connector=[{name}]", *overrides]
-    module = _fresh_module(overrides)
+    module = _fresh_module([*overrides, "normalize=false"])  # its output is then the connector's own
     blank = {
         key: blank_rows(module.columns.get(view.column, np.zeros(0, bool)), 3, *[len(view.shifts)] * view.stacked)
         for key, view in module.pipeline.views.items()

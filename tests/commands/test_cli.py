@@ -162,13 +162,13 @@ def test_an_algorithm_brings_its_usual_parts_and_the_user_overrides_them():
     config = config_of("algorithm=dqn")
     assert (config.buffer.plugin.name, config.model.config.hidden, config.runner.config.num_envs) == (
         "uniform",
-        [256] * 2,
+        [128] * 2,
         1,
     )
     config = config_of("algorithm=dqn", "buffer=prioritized", "model=mlp", "runner.num_envs=3")
     assert (config.buffer.plugin.name, config.model.config.hidden, config.runner.config.num_envs) == (
         "prioritized",
-        [256] * 2,
+        [128] * 2,
         3,
     )
 

@@ -76,3 +76,28 @@ def test_suggestions_follow_from_the_problem_and_are_saved(mine, train):
     saved = yaml.safe_load((result.run_dir / "config.yaml").read_text())
     assert [saved["algorithm"][key] for key in ("target_every", "lr", "tau")] == [500, 0.25, 1]
     assert (saved["buffer"]["capacity"], saved["runner"]["num_envs"]) == (100, 4)
+
+
+def test_a_users_own_settings_keep_their_defaults_against_the_built_in_algorithms(train, tmp_path):
+    (tmp_path / "own.py").write_text(
+        """if True:
+        from dataclasses import dataclass
+
+        import rltrain
+        from rltrain_plugins.models.feedforward import MLP, MLPConfig
+
+        @dataclass
+        class Own:
+            hidden: int = 7
+            activation: str = "elu"
+
+        @rltrain.hookimpl
+        def rltrain_register(register):
+            register("model", "own", lambda config: MLP(MLPConfig(hidden=[config.hidden])), Own)
+            register("model", "inherits", MLP, MLPConfig)
+        """
+    )
+    for algorithm, usual in (("ppo", "silu"), ("dqn", "relu")):
+        for model, activation in (("own", "elu"), ("inherits", usual)):
+            run = train(f"plugins=[{tmp_path}/own.py]", f"algorithm={algorithm}", f"model={model}", "stop.env_steps=1")
+            assert yaml.safe_load((run.run_dir / "config.yaml").read_text())["model"]["activation"] == activation

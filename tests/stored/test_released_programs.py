@@ -87,6 +87,6 @@ def test_the_td3_package(stored):
         import rltrain, rltrain_td3
         assert "package" in rltrain_td3.__file__
         parts = "algorithm=td3 buffer=combined runner=episodic connector=[unit_range] env.id=Pendulum-v1"
-        print(rltrain.train(f"{parts} algorithm.learning_starts=190 stop.env_steps=200".split()).updates)
+        print(rltrain.train(f"{parts} algorithm.learning_starts=190 stop.env_steps=1".split()).updates)
     """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "10\n"

@@ -112,8 +112,8 @@ def test_a_live_damaged_or_newer_sweep_is_refused():
     assert command(*LAUNCH) == 0
     with filelock.FileLock(SWEEP / ".jobs/launcher.lock"):
         assert "Another process" in command("resume", SWEEP)
-    (SWEEP / "sweep.json").write_text('{"format_version": 2}')
-    assert "format version 2" in command("resume", SWEEP)
+    (SWEEP / "sweep.json").write_text('{"format_version": 99}')
+    assert "format version 99" in command("resume", SWEEP)
     (SWEEP / "sweep.json").write_text('{"form')
     assert "damaged" in command("resume", SWEEP)
 

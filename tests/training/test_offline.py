@@ -48,7 +48,12 @@ def test_a_clone_of_a_constant_acts_in_the_envs_units(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "algorithm", ["bc algorithm.lr=0.01", "iql algorithm.lr=0.01", "cql algorithm.bc_iters=999 algorithm.actor_lr=0.01"]
+    "algorithm",
+    [
+        "bc algorithm.lr=0.01",
+        "iql algorithm.lr=0.01 algorithm.beta=0",
+        "cql algorithm.bc_iters=999 algorithm.actor_lr=0.01",
+    ],
 )
 def test_actions_on_a_bound_are_cloned(tmp_path, algorithm):
     path = write(tmp_path / "log.npz", bandit(np.full(40, 100.0), np.zeros(40)))

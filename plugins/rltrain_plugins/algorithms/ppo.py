@@ -69,8 +69,9 @@ class PPOConfig:
             return chosen | {"algorithm.epochs": 4, "algorithm.lr": 4e-4, "algorithm.entropy_weight": 0.01}
         chosen |= {"model.activation": "silu", "model.layer_norm": True}
         if dimensions <= 2 and flatdim(observation) <= 16:
-            # A long run can afford smaller steps, and ends the better for them.
-            return chosen | {"algorithm.lr": 2e-3 if problem.env_steps <= 500_000 else 1e-3}
+            # A long run can afford smaller steps on more data, and ends the steadier for them.
+            steadier = {"runner.fragment_length": 128, "algorithm.lr": 6e-4, "algorithm.gae_lambda": 0.96}
+            return chosen | steadier if 500_000 < problem.env_steps < math.inf else chosen
         chosen |= {"model.hidden": [128, 128], "runner.num_envs": 8}
         if dimensions <= 6:
             return chosen | {"runner.fragment_length": 128, "algorithm.epochs": 8, "algorithm.lr": 6e-4}

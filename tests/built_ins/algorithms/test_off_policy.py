@@ -102,7 +102,7 @@ def test_each_finds_the_known_action_with_each_buffer(train, algorithm, continuo
     rates = (
         ["algorithm.lr=0.02"]
         if algorithm == "dqn"
-        else [f"algorithm.{n}_lr=0.02" for n in ("actor", "critic", "alpha")]
+        else [f"algorithm.{n}_lr=0.02" for n in ("actor", "critic", "alpha")] + ["algorithm.initial_alpha=1"]
     )
     overrides = [
         f"algorithm={algorithm}",

@@ -23,7 +23,7 @@ def test_returns_are_whole_games_true_scores_and_frames_are_single(tmp_path):
     assert [step[2] for step in steps] == [False] * (len(game) - 1) + [True]
     assert watcher.episodes[0].episode_return == sum(step[1] for step in steps) > 0
     assert fragment.columns["rewards"].max() >= 5
-    assert fragment.learning_rewards.max() == 1
+    assert len(set(fragment.learning_rewards[fragment.learning_rewards > 0])) == 1  # clipped, and then scaled
     frames = fragment.columns["obs"]
     assert (frames.shape, frames.dtype) == ((fragment.steps + len(fragment), 84, 84), np.uint8)
 

@@ -71,6 +71,8 @@ def test_each_agent_keeps_its_own_history(kind, model):
             if name.endswith("actor.hidden.0.weight") and "gru" not in model:
                 weight[:, :12:3] = 0  # the game's seed is far too large an input
     learner = Learner(module)
+    learner.process(sampler.sample(5).episodes["default"])  # the first steps are taken before there are statistics
+    sampler.reset(1)
     for ticks in (7, 3, 12):
         episodes = sampler.sample(ticks).episodes["default"]
         learner.process(episodes)

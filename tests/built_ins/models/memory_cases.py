@@ -106,7 +106,7 @@ def record(directory, model, algorithm, *overrides, env=None):
     recording = Recording()
     env = env or (lambda: Noise(continuous=algorithm == "sac"))
     model = MODELS.get(model, f"plugins=[{__file__}] model={model}")
-    train(directory, FROZEN[algorithm], model, SMALL, *overrides, env=env, callbacks=[recording])
+    train(directory, FROZEN[algorithm], model, SMALL, "normalize=false", *overrides, env=env, callbacks=[recording])
     assert recording.batches
     return recording
 

@@ -34,6 +34,7 @@ def test_critics_value_a_step_that_only_memory_can_place(tmp_path, model, algori
     """Steps 1 and 2 look alike, and are worth 1.5 and 1. Without memory, the mean error would be about 0.15."""
     data = cue_dataset(tmp_path / "cues.npz", discrete=discrete)
     quick = "algorithm.gamma=0.5 algorithm.critic_lr=0.01 algorithm.tau=0.2 stop.updates=150 buffer.n_step=3"
+    quick += " normalize=false model.layer_norm=false"
     quick += " algorithm.min_q_weight=0 algorithm.num_actions=1" * (algorithm == "cql")
     metrics = train(tmp_path / "run", f"algorithm={algorithm}", quick, MODELS[model], SMALL, data).metrics
     assert metrics["heldout_td_error"] < 0.08
