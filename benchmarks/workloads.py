@@ -78,7 +78,7 @@ class Workload:
 
 MAIN = {
     "first_run": Workload(100_000, (SB3,)),
-    "ppo_small": Workload(100_000, (SB3, SBX, REJAX), ("connector=[frame_stack]",)),
+    "ppo_small": Workload(100_000, (SB3, SBX, REJAX)),
     "ppo_wide": Workload(500_000, (SB3, SBX, REJAX)),
     "ppo_mujoco": Workload(30_000, (SB3, SBX)),
     "dqn": Workload(12_000, (SB3, SBX), ("threads=1",)),

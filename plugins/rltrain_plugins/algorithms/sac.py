@@ -47,7 +47,7 @@ class SACConfig(SoftConfig):
     noise_hold_steps: int = setting(3000, "Env steps over which that falls to 1", at_least=1)
 
     def suggest(self, problem: Problem) -> dict[str, Any]:
-        chosen: dict[str, Any] = {"algorithm.gamma": usual_gamma(problem, 0.99)}
+        chosen: dict[str, Any] = {"algorithm.gamma": usual_gamma(problem, 0.975)}
         if isinstance(space := problem.spaces.action, Box) and flatdim(space) > 2:
             # A body with many joints soon settles for a poor gait, the more so if held noise has toppled it.
             chosen |= {"algorithm.initial_alpha": 0.1, "algorithm.target_entropy": -flatdim(space) / 2}
