@@ -146,9 +146,7 @@ def own_problems(runs: Runs) -> None:
 def failures(runs: Runs) -> None:
     seeds = range(runs.seeds.start, runs.seeds.start + 50)
     started = {task: runs.start(f"failures/{task.name}", task.overrides, seeds) for task in RARE_FAILURES}
-    header(
-        "Algorithm", "Env", "Seeds", "Mean return", "Worst", "Scores under 0.9", "Runs that said they had not learned"
-    )
+    header("Algorithm", "Env", "Seeds", "Mean return", "Worst", "Scores under 0.9", "Runs with a diagnosis")
     for task, each in started.items():
         returns, said = values(each), sum(bool(run.result()["diagnosis"]) for run in each)
         cells = number(returns.mean()), number(returns.min()), (task.score(returns) < 0.9).sum(), said
