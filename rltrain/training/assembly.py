@@ -116,7 +116,7 @@ def problem_of(
 ) -> Problem:
     """With several agents, the first stands for all."""
     limits = [config.value("runner.horizon"), source.time_limit if source else config.dataset.time_limit]
-    longest = data and data.longest_episode
+    longest = data.longest_episode if data else None
     return Problem(
         spaces=next(iter(agents.values())),
         episode_steps=min(filter(None, limits), default=longest),
