@@ -18,6 +18,7 @@ import torch
 import rltrain
 from probes import Counter
 from rltrain import Callback, UserError
+from rltrain.persistence.migrations import VERSION
 from rltrain.support import states
 
 DQN = ["algorithm=dqn", "buffer=prioritized", "model.hidden=[8]", "algorithm.learning_starts=20", "buffer.capacity=100"]
@@ -27,6 +28,8 @@ DQN += [
     "metrics.every_steps=10",
     "checkpoint.every_seconds=0",
 ]
+# Tests here compare runs that began with unlike budgets, so nothing may follow from the budget.
+DQN += ["buffer.beta_schedule=constant", "algorithm.epsilon_steps=1000", "algorithm.noise_hold_steps=1000"]
 KILLS = int(os.environ.get("RLTRAIN_TEST_KILLS", 3))
 
 
@@ -155,7 +158,7 @@ def test_checkpoints_share_their_rows_and_few_are_kept(train):
 
         def on_iteration_end(self, run):
             for path in set(run.directory.glob("checkpoints/segments/*")) - set(self.written):
-                self.written[path] = len(states.load(path, version=1)["slots"])
+                self.written[path] = len(states.load(path, version=VERSION)["slots"])
 
     run_dir = train(*DQN, "stop.env_steps=400", env=Counter, callbacks=[Count()]).run_dir
     assert list(Count.written.values()) == [30] * 19  # 20 steps, and the first observation of each of 10 episodes
@@ -172,7 +175,7 @@ def test_the_best_policy_is_kept(train, rows):
         "stop.env_steps=3000", "eval.episodes=2", "eval.every_steps=500", "runner.num_envs=8", "algorithm.lr=0.1"
     ).run_dir
     best = max((row for row in rows(run_dir) if "eval_return_mean" in row), key=lambda row: row["eval_return_mean"])
-    saved = states.load(run_dir / "best.zip", version=1)
+    saved = states.load(run_dir / "best.zip", version=VERSION)
     assert (saved["env_steps"], saved["eval_return_mean"]) == (best["env_steps"], best["eval_return_mean"])
 
 

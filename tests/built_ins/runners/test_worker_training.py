@@ -94,4 +94,4 @@ def test_an_algorithm_with_one_env(workers, envs, tmp_path):
     watcher = Watcher({0: lambda run: pids.extend(run.call_envs("pid"))})
     overrides = ["algorithm=dqn", f"env.id={ENVS}:Counter", "algorithm.learning_starts=32", "stop.env_steps=64"]
     result = train(tmp_path, "runner=subprocess", f"runner.workers={workers}", *overrides, callbacks=[watcher])
-    assert (len(pids), len(set(pids)), result.env_steps, result.updates) == (envs, envs, 64, 16)
+    assert (len(pids), len(set(pids)), result.env_steps, result.updates) == (envs, envs, 64, (64 - 32) / 4)
