@@ -5,6 +5,7 @@ from .accelerate import Loss as Loss
 from .accelerate import Optimizer as Optimizer
 from .accelerate import Phase as Phase
 from .accelerate import Target as Target
+from .accelerate import scan as scan
 from .config.dataset import DatasetConfig as DatasetConfig
 from .config.problem import DataSize as DataSize
 from .config.problem import Problem as Problem

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import rltrain
+import stand_in_gpu
+from rltrain.accelerate import cpu_library, programs
 
 torch.set_num_threads(1)
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -17,6 +19,26 @@ os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "WAND
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def stand_in():
+    with stand_in_gpu.installed() as machine:
+        yield machine
+
+
+@pytest.fixture
+def gpu(request):
+    """A real one where there is one."""
+    if not torch.cuda.is_available():
+        request.getfixturevalue("stand_in")
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """Compiled runs on the CPU take their records and guards as usual, and need no compiler."""
+    monkeypatch.setattr(cpu_library, "load", programs.interpret)
+    monkeypatch.setattr(cpu_library, "prepare", programs.interpret)
 
 
 @pytest.fixture

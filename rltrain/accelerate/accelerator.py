@@ -1,22 +1,36 @@
 """Runs a tensor function compiled on CPU, as a CUDA graph on GPU, or eagerly where neither is possible."""
 
-import contextlib
+import collections
 import functools
 import logging
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rltrain.accelerate import cpu_library, cuda_graph
-from rltrain.accelerate.recording import CompileError, Program, Untraceable, check_unchanged, record
+from rltrain.accelerate import cpu_library, cuda_graph, inductor, programs
+from rltrain.accelerate.checking import Check
+from rltrain.accelerate.guards import Guard, Guards
+from rltrain.accelerate.programs import Call, Program
+from rltrain.accelerate.recording import Recording, observe
+from rltrain.accelerate.watching import Watch
 from rltrain.errors import UserError
 from rltrain.trees import Tree, leaves, tree_map
 
 log = logging.getLogger("rltrain")
+Builder = Callable[[Program, list[Tensor]], Call]
+
 _LAYOUT = operator.attrgetter("shape", "dtype")
+_MOST_CHANGES = 3  # of one value, each of which may cost a compile
+_KEEP_IN_A_TENSOR = "To compile it, keep that value in a buffer (register_buffer), and update it in place."
+
+
+def check_device(requested: str) -> None:
+    available = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count() if requested != "cpu" else 0))]
+    if requested not in available and not (requested == "cuda" and len(available) > 1):
+        raise UserError(f"device={requested} is not available here. Choices: {', '.join(available)}.")
 
 
 class Accelerator:
@@ -29,14 +43,19 @@ class Accelerator:
     def __init__(
         self, device: str = "cpu", *, compile: bool = True, cuda_graphs: bool = True, strict: bool = False
     ) -> None:
+        check_device(str(device))
         self.device = torch.device(device)
         self.compile = compile
         self.cuda_graphs = cuda_graphs and self.device.type == "cuda"
         self.strict = strict
+        self.interpret = False
+        """Run each record operation by operation, in place of compiling it. It is for tests."""
         self.epoch = 0
-        """Raise it after other code has run. At the first rise, and ever more rarely, programs are checked again."""
+        """Raise it after other code has run. A bound call then checks its layers too, and not only plugins' values."""
         self.starting = False
-        """While this is set, functions that can wait run eagerly, so that all compile side by side."""
+        """While this is set, functions that can wait run eagerly, and are compiled meanwhile."""
+        self.changes: dict[str, int] = {}
+        """How often each Python value has changed. A checkpoint has it, so that the same steps are eager after it."""
         self.fallbacks: set[str] = set()
 
     def __call__(self, function: Callable[..., Tree], *, can_wait: bool = True) -> "Compiled":
@@ -50,19 +69,33 @@ class Accelerator:
         """The result of a tensor function, as arrays."""
         return tree_map(lambda leaf: leaf.numpy(force=True), function(self.tensors(arrays)))
 
-    def fall_back(self, error: Exception) -> None:
+    def builders(self) -> dict[str, Builder]:
+        """The ways to run a record, fastest first."""
+        if self.interpret:
+            return {"the record": programs.interpret}
+        if self.device.type == "cpu":
+            return {"the tuned compiler": cpu_library.load, "plain Inductor": inductor.load}
+        compiled = (
+            {"a compiled CUDA graph": functools.partial(cuda_graph.capture, compile=True)} if self.compile else {}
+        )
+        return compiled | {"a plain CUDA graph": functools.partial(cuda_graph.capture, compile=False)}
+
+    def fall_back(self, reason: str) -> None:
         if self.strict:
-            raise UserError(f"compile=true, but {error}\nPass compile=auto to run this part eagerly.") from error
-        if str(error) not in self.fallbacks:
-            self.fallbacks.add(str(error))
-            log.warning("Running eagerly, which is slower, because %s", error)
+            raise UserError(f"compile=true, but {reason}\nPass compile=auto to run this part eagerly.")
+        self.say_once(f"Running eagerly, which is slower, because {reason}")
+
+    def say_once(self, message: str) -> None:
+        if message not in self.fallbacks:
+            self.fallbacks.add(message)
+            log.warning("%s", message)
 
 
 class Compiled:
     """A function of trees of tensors, compiled for each set of shapes that it meets.
 
-    It may read and update tensors that it was not given, such as weights, as long as they only ever change in place.
-    Python values are fixed at the first call.
+    Every call computes what an eager one would. Tensors that it was not given, such as weights, may change in place at
+    no cost. When a Python value that it reads has changed, it is recorded again.
     """
 
     def __init__(self, function: Callable[..., Tree], accelerator: Accelerator, can_wait: bool) -> None:
@@ -73,70 +106,102 @@ class Compiled:
     def __call__(self, *arguments: Tree) -> Tree:
         inputs = list(map(Tensor.contiguous, leaves(arguments)))
         # Compiled code checks nothing, so whatever decides how it reads its inputs is part of the key.
-        names = [tuple(argument) for argument in arguments if isinstance(argument, dict)]
-        key = (self._accelerator.compile, *names, *map(_LAYOUT, inputs))
+        key = (self._accelerator.compile, _structure(arguments), *map(_LAYOUT, inputs))
         variant = self._variants.get(key)
         if variant is None:
-            variant = self._variants[key] = self._new_variant(arguments)
+            variant = self._variants[key] = self._new_variant(bound=False)
         return tree_map(torch.clone, variant.call(arguments, inputs))
 
     def bind(self, *arguments: Tree) -> Callable[[], Tree]:
-        """A call with these same contiguous tensors every time, which spares all checks. It may reuse its result."""
-        return functools.partial(self._new_variant(arguments).call, arguments, leaves(arguments))
+        """A call with these same contiguous tensors every time, which spares most checks. It may reuse its result."""
+        return functools.partial(self._new_variant(bound=True).call, arguments, leaves(arguments))
+
+
+def _structure(tree: Tree) -> tuple[Any, ...]:
+    keys, values = (tuple(tree), tree.values()) if isinstance(tree, dict) else (len(tree), tree)
+    return keys, *[
+        (i, _structure(value))
+        for i, value in enumerate(values)
+        if type(value) is not Tensor and isinstance(value, dict | tuple)
+    ]
 
 
 class _Variant:
     """The function at one set of shapes."""
 
-    def __init__(self, function: Callable[..., Tree], accelerator: Accelerator, can_wait: bool, arguments: Tree):
-        self._function, self._accelerator = function, accelerator
+    def __init__(self, function: Callable[..., Tree], accelerator: Accelerator, can_wait: bool, *, bound: bool) -> None:
+        self._function, self._accelerator, self._bound = function, accelerator, bound
         self._on_cpu = accelerator.device.type == "cpu"
-        self._waits = can_wait and self._on_cpu
-        self._program: Program | None = None
-        self._run: Callable[[list[Tensor]], object] | None = None
-        self._gap, self._next_check = 1, accelerator.epoch + 1
-        if accelerator.compile or accelerator.cuda_graphs:
-            with self._falling_back():
-                self._program = record(function, self._on_device(arguments))
-                if self._waits and accelerator.starting:
-                    cpu_library.prepare(self._program, leaves(arguments))
+        self._waits, self._prepared = can_wait and self._on_cpu and not accelerator.interpret, False
+        self._eager = not (accelerator.compile or accelerator.cuda_graphs)
+        self._changes = collections.Counter(accelerator.changes)
+        self._run: Call | None = None
+        self._result: Tree = None
+        self._guards, self._epoch = Guards(), -1
+        self._holds = self._holds_within_epoch = self._guards.test()
 
     def call(self, arguments: Tree, inputs: list[Tensor]) -> Tree:
-        if self._program is not None and (self._run is None or self._accelerator.epoch >= self._next_check):
-            with self._falling_back():
-                self._make_ready(self._program, arguments)
-        if self._program is None or self._run is None:
+        if self._run is not None:
+            if self._holds_within_epoch() if self._epoch == self._accelerator.epoch else self._holds():
+                self._epoch = self._accelerator.epoch
+                self._run(inputs)
+                return self._result
+            self._count_changes(self._guards.broken())
+        if self._eager or (self._prepared and self._accelerator.starting):
             return self._function(*(arguments if self._on_cpu else self._on_device(arguments)))
-        self._run(inputs)
-        return self._program.result
+        return self._record(arguments, inputs)
 
-    def _make_ready(self, program: Program, arguments: Tree) -> None:
-        if self._waits and self._accelerator.starting:
-            return
-        arguments = self._on_device(arguments)
-        if self._accelerator.epoch >= self._next_check:
-            # State that changes between iterations, and not in place, would silently stay as it was when recorded.
-            self._gap *= 16
-            self._next_check = self._accelerator.epoch + self._gap
-            check_unchanged(program, self._function, arguments)
-        self._run = self._run or self._build(program, leaves(arguments))
+    def _record(self, arguments: Tree, inputs: list[Tensor]) -> Tree:
+        """An eager call. Where it can be compiled it is undone and made again, so that all calls round alike."""
+        watch = Watch(self._function, self._accelerator.device)
+        recording = observe(self._function, self._on_device(arguments), self._accelerator.device, watch)
+        reason = recording.refusal or watch.refusal(recording.reached)
+        self._guards, self._holds, self._epoch = watch.guards, watch.guards.test(), -1
+        self._holds_within_epoch = watch.guards.test(by_plugin=True) if self._bound else self._holds
+        written = [] if reason or self._holds() else watch.guards.broken()
+        reason = reason or self._why_unsteady(written)
+        if not reason and self._waits and self._accelerator.starting:
+            self._prepared = True
+            cpu_library.prepare(recording.program, inputs)
+        elif reason := reason or self._build(recording, inputs):
+            self._eager = True
+            self._accelerator.fall_back(reason)
+        result = recording.result if self._run is None else self._result
+        if written:  # no program repeats a write, so this record is spent
+            self._count_changes(written)
+        return result
 
-    @contextlib.contextmanager
-    def _falling_back(self) -> Iterator[None]:
-        try:
-            yield
-        except (Untraceable, CompileError) as error:
-            self._program = None
-            self._accelerator.fall_back(error)
+    def _why_unsteady(self, written: list[Guard]) -> str | None:
+        for guard in (guard for guard in written if not guard.blank):
+            return f"{guard.site.says('changes {} as it runs')}\n{_KEEP_IN_A_TENSOR}"
+        for site in (site for site in self._guards.sites() if self._changes[site.key] > _MOST_CHANGES):
+            return f"{site.says('uses {}, which keeps changing')}\n{_KEEP_IN_A_TENSOR}"
+        return None
 
-    def _build(self, program: Program, inputs: list[Tensor]) -> Callable[[list[Tensor]], object]:
-        if self._on_cpu:
-            return cpu_library.load(program, inputs)
-        try:
-            return cuda_graph.capture(program, inputs, compile=self._accelerator.compile)
-        except CompileError as error:
-            self._accelerator.fall_back(error)
-            return cuda_graph.capture(program, inputs, compile=False)
+    def _count_changes(self, broken: list[Guard]) -> None:
+        self._run, saved = None, self._accelerator.changes
+        for key, guard in {guard.site.key: guard for guard in broken}.items():
+            self._changes[key] += 1
+            if not guard.blank:  # a cache is filled again after a resume
+                saved[key] = max(saved.get(key, 0), self._changes[key])
+
+    def _build(self, recording: Recording, inputs: list[Tensor]) -> str | None:
+        """Make the recorded call again with the fastest builder that gets it right, or say why none does."""
+        check, failures = Check(recording, inputs), list[str]()
+        for name, build in self._accelerator.builders().items():
+            try:
+                check.run(run := build(recording.program, inputs))
+            except cpu_library.NoCompiler as error:
+                return str(error)
+            except Exception as error:
+                check.restore()
+                failures.append(f"{name} failed: {next(iter(str(error).strip().splitlines()), type(error).__name__)}")
+                continue
+            if failures:
+                self._accelerator.say_once(f"Using {name}, since {failures[0]}")
+            self._run, self._result = run, recording.program.result
+            return None
+        return " And ".join(failures)
 
     def _on_device(self, arguments: Tree) -> Tree:
         return tree_map(lambda tensor: tensor.to(self._accelerator.device).contiguous(), arguments)

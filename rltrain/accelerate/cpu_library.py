@@ -5,85 +5,122 @@ The cache key is the recorded program itself, so edited code never meets a stale
 """
 
 import contextlib
+import ctypes
+import functools
 import hashlib
-import json
 import logging
 import os
 import platform
 import shutil
-import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import platformdirs
 import torch
 from filelock import FileLock
 from torch import Tensor
 
-from rltrain.accelerate.recording import CompileError, Program
+from rltrain.accelerate import cpu_cache, cpu_service, programs
+from rltrain.accelerate.programs import Call, CompileError, Program
 from rltrain.trees import leaves
 
-_COMPILER = Path(__file__).with_name("cpu_compiler.py")
+Job = dict[str, Any]
 
 
-def cache_directory() -> Path:
-    return Path(os.environ.get("RLTRAIN_CACHE") or platformdirs.user_cache_path("rltrain"))
+class NoCompiler(CompileError):
+    pass
 
 
-def load(program: Program, arguments: list[Tensor]) -> Callable[[list[Tensor]], object]:
-    """A call that runs the program on such arguments, and writes to `program.result`."""
-    job, library = _job(program, arguments)
-    _provide(job, library)
-    run, fixed = torch._C._aoti.AOTIModelContainerRunnerCpu(str(library), 1).run, program.fixed
-    return lambda inputs: run(inputs + fixed)
+def load(program: Program, arguments: list[Tensor]) -> Call:
+    *loops, whole = _jobs(program, arguments)
+    _start(loops)
+
+    def repeat(source: str, times: int, read: list[Tensor], written: list[Tensor]) -> list[Tensor]:
+        return programs.repeat(source, times, read, written, steps[source])
+
+    call = _open(whole, program.fixed, repeat)
+    steps = {job["source"]: _open(job, [], None) for job in loops}
+    return lambda inputs: call(*inputs)
 
 
 def prepare(program: Program, arguments: list[Tensor]) -> None:
     """Start compiling what `load` will be asked for. If that fails, `load` meets the failure again and reports it."""
-    job, library = _job(program, arguments)
+    _start(_jobs(program, arguments))
 
-    def provide() -> None:
+
+def _start(jobs: list[Job]) -> None:
+    def provide(job: Job) -> None:
         with contextlib.suppress(CompileError, OSError):
-            _provide(job, library)
+            _provide(job)
 
-    threading.Thread(target=provide, daemon=True).start()
+    for job in jobs:
+        if not _path(job).exists():
+            threading.Thread(target=provide, args=[job], daemon=True).start()
 
 
-def _job(program: Program, arguments: list[Tensor]) -> tuple[dict, Path]:
-    inputs = arguments + program.fixed
-    job = {
-        "source": program.source,
-        "inputs": [(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for tensor in inputs],
-        "results": len(leaves(program.result)),
-        "threads": torch.get_num_threads(),
+def _jobs(program: Program, arguments: list[Tensor]) -> list[Job]:
+    def job(source: str, arguments: list[Tensor], fixed: list[Tensor], results: int) -> Job:
+        inputs = [(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for tensor in arguments + fixed]
+        counts = {"arguments": len(arguments), "results": results, "threads": torch.get_num_threads()}
+        return {"source": source, "inputs": inputs, **counts}
+
+    loops = [job(source, tensors, [], 0) for source, tensors in program.loops.items()]
+    return [*loops, job(program.source, arguments, program.fixed, len(leaves(program.result)))]
+
+
+def _open(job: Job, fixed: list[Tensor], repeat: Callable[..., Any] | None) -> Callable[..., None]:
+    calls = _provide(job)
+    library, guards = ctypes.CDLL(str(_path(job))), torch._C._dynamo.guards
+
+    def entry(name: str) -> Any:
+        function = library[name]
+        function.restype = ctypes.c_char_p
+        return function
+
+    # What `cpu_calls` and Inductor's own lines refer to.
+    names: dict[str, Any] = programs.NAMES | {
+        "fixed": fixed,
+        "entry": entry,
+        "address": ctypes.c_void_p,
+        "repeat": repeat,
+        "aten": torch.ops.aten,
+        "extern_kernels": torch,
+        "empty_strided_cpu": guards._empty_strided_cpu,  # type: ignore[attr-defined]
+        "reinterpret_tensor": guards._reinterpret_tensor,  # type: ignore[attr-defined]
     }
-    # The library is built for this processor, and a home folder may be shared by unlike machines.
-    toolchain = (torch.__version__, platform.platform(), sorted(torch.cpu.get_capabilities().items()))
-    compiler = [path.read_bytes() for path in (_COMPILER, _COMPILER.with_name("cpu_products.py"))]
-    digest = hashlib.sha256(repr((job, toolchain, compiler)).encode()).hexdigest()
-    return job, cache_directory() / f"{digest[:32]}.so"
+    exec(calls, names)
+    return names["call"]
 
 
-def _provide(job: dict, library: Path) -> None:
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(library.with_suffix(".lock")):  # the jobs of a sweep compile once between them
-            if not library.exists():
-                _compile(job, library)
+def _path(job: Job) -> Path:
+    return cpu_cache.directory() / f"{hashlib.sha256(repr((job, _toolchain())).encode()).hexdigest()[:32]}.so"
 
 
-def _compile(job: dict, library: Path) -> None:
+@functools.cache
+def _toolchain() -> str:
+    """A library is built for this processor, and a home folder may be shared by unlike machines."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("cpu_*.py"))]
+    facts = (torch.__version__, platform.platform(), sorted(torch.cpu.get_capabilities().items()), sources)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _provide(job: Job) -> str:
+    library = _path(job)
+    if (calls := cpu_cache.calls_of(library)) is not None:
+        return calls
     compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
     if shutil.which(compiler) is None:
-        raise CompileError(f"there is no C++ compiler. Install {compiler}, or name another in CXX.")
-    logging.getLogger("rltrain").info(
-        "Compiling %d operations; later runs reuse the result.", job["source"].count("\n")
-    )
-    command = [sys.executable, "-P", str(_COMPILER), str(library)]
-    # In a session of its own, so that Ctrl-C reaches the trainer alone.
-    done = subprocess.run(command, input=json.dumps(job), capture_output=True, text=True, start_new_session=True)
-    if done.returncode:
-        library.with_suffix(".log").write_text(done.stderr)
-        raise CompileError(f"torch's compiler failed. Its output is in {library.with_suffix('.log')}.")
+        raise NoCompiler(f"there is no C++ compiler. Install {compiler}, or name another in CXX.")
+    with FileLock(library.with_suffix(".lock")):  # the jobs of a sweep compile once between them
+        if (calls := cpu_cache.calls_of(library)) is not None:
+            return calls
+        logging.getLogger("rltrain").info(
+            "Compiling %d operations; later runs reuse the result.", job["source"].count("\n")
+        )
+        failure = cpu_service.build(library, job)
+        if (calls := cpu_cache.calls_of(library)) is not None:
+            return calls
+        library.with_suffix(".log").write_text(str(failure))
+        raise CompileError(f"its output is in {library.with_suffix('.log')}.")

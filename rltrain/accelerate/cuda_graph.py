@@ -1,60 +1,83 @@
 """Replays a recorded program as one CUDA graph."""
 
+import contextlib
+import functools
+import gc
 import itertools
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from rltrain.accelerate import recording
+from rltrain.accelerate import programs
+from rltrain.accelerate.inductor import compile_function as _compile
+from rltrain.accelerate.programs import Call, Program
 from rltrain.trees import leaves
 
 _ALIGNMENT = 16  # bytes; Triton's kernels assume it of their inputs
 _STAGING_BUFFERS = 4
 
+# Graphs of one stream share a cuBLAS workspace, and destroying any of them frees it (pytorch#193402). So they are all
+# kept until none is in use.
+_graphs: list[torch.cuda.CUDAGraph] = []
+_in_use: weakref.WeakSet[Call] = weakref.WeakSet()
 
-def capture(program: recording.Program, arguments: list[Tensor], *, compile: bool) -> Callable[[list[Tensor]], object]:
-    """A call that runs the program on such arguments, and writes to `program.result`."""
-    device = (arguments + program.fixed)[0].device
+
+def capture(program: Program, arguments: list[Tensor], *, compile: bool) -> Call:
+    device = program.device
+    if not _in_use:
+        _graphs.clear()
     stage = _Stage(arguments, device)
     inputs = stage.on_device + program.fixed
-    run = recording.load(program.source, len(leaves(program.result)))
-    graph = torch.cuda.CUDAGraph()
+    run = programs.load(program.source, len(leaves(program.result)))
     with torch.cuda.device(device), torch.no_grad():
         # Libraries pick kernels and workspaces on the first calls, which must not move the real weights.
-        scratch = [tensor.clone() for tensor in arguments + program.fixed]
+        scratch = [tensor.to(device, copy=True) for tensor in arguments] + [tensor.clone() for tensor in program.fixed]
         if compile:
             run = _compile(run, scratch)
-        stream = torch.cuda.Stream()
+        stream = _stream(device)
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream):  # a capture that fails does not leave its stream
             for _ in range(2):
                 run(*scratch)
+            try:
+                with _capturing(stream) as graph:
+                    run(*inputs)
+            except Exception:
+                # Until a capture has ended well, the generator refuses to draw outside one (pytorch#171263).
+                with contextlib.suppress(RuntimeError), _capturing(stream):
+                    scratch[0].zero_()
+                raise
         torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream):
-            run(*inputs)
 
     # The graph holds bare pointers, so what they point to must live as long as it does.
     def replay(arguments: list[Tensor], _alive: object = (run, inputs)) -> None:
         stage.upload(arguments)
         graph.replay()
 
+    _in_use.add(replay)
     return replay
 
 
-def _compile(function: Callable[..., Any], inputs: list[Tensor]) -> Callable[..., Any]:
-    import torch._inductor
-    from torch.fx.experimental.proxy_tensor import make_fx
+@functools.cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """torch hands out 32 streams in turn, and each gets a workspace."""
+    return torch.cuda.Stream(device)
 
-    options = {
-        "loop_ordering_after_fusion": False,  # torch 2.11 fails on the PPO step with it
-        "triton.autotune_pointwise": False,  # kernels chosen by timing would differ from run to run
-    }
+
+@contextlib.contextmanager
+def _capturing(stream: torch.cuda.Stream) -> Iterator[torch.cuda.CUDAGraph]:
+    """Collecting anybody's graph during a capture breaks it (pytorch#161037)."""
+    _graphs.append(graph := torch.cuda.CUDAGraph())
+    collects = gc.isenabled()
+    gc.disable()
     try:
-        return torch._inductor.compile(make_fx(function, tracing_mode="fake")(*inputs), list(inputs), options=options)
-    except Exception as error:
-        raise recording.CompileError(f"torch's compiler failed: {str(error).splitlines()[0]}") from error
+        with torch.cuda.graph(graph, stream=stream):
+            yield graph
+    finally:
+        if collects:
+            gc.enable()
 
 
 class _Stage:
@@ -68,6 +91,7 @@ class _Stage:
             pairs = zip(arguments, starts, strict=False)
             return [memory[start : start + like.nbytes].view(like.dtype).view(like.shape) for like, start in pairs]
 
+        self._device = device
         self._memory = torch.zeros(starts[-1], dtype=torch.uint8, device=device)
         self.on_device = split(self._memory)
         pinned = [torch.zeros(starts[-1], dtype=torch.uint8, pin_memory=True) for _ in range(_STAGING_BUFFERS)]
@@ -79,4 +103,4 @@ class _Stage:
             copied.synchronize()  # waits only when the host is several calls ahead
             torch._foreach_copy_(parts, arguments)
             self._memory.copy_(memory, non_blocking=True)
-            copied.record()
+            copied.record(torch.cuda.current_stream(self._device))

@@ -1,6 +1,7 @@
 """Optimisers and target networks on flat memory, where an update is a few operations however many layers there are."""
 
 import copy
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, Protocol, Self, TypeVar, runtime_checkable
 
@@ -34,12 +35,17 @@ def flatten(parameters: Sequence[Tensor]) -> Tensor:
 class Adam(nn.Module):
     """Adam (Kingma and Ba 2015) after clipping the gradient's norm. It matches `torch.optim.Adam`.
 
-    It moves the parameters to new memory, so each parameter belongs to one optimiser.
+    It moves the parameters to new memory, so each parameter belongs to one optimiser. A parameter may be frozen or
+    unfrozen at any time.
     """
 
     steps: Tensor
     mean: Tensor
     mean_square: Tensor
+    own_steps: Tensor | None
+    """Each parameter's count, once they no longer all move together."""
+    late_moments: Tensor
+    """Then also the two moments of the parameters that were frozen at first."""
 
     def __init__(
         self,
@@ -51,28 +57,62 @@ class Adam(nn.Module):
         eps: float = 1e-8,
     ) -> None:
         super().__init__()
-        self.weights = [weight for weight in dict.fromkeys(parameters) if weight.requires_grad]
-        if any(hasattr(weight, "_rltrain_optimized") for weight in self.weights):
+        given = dict.fromkeys(parameters)
+        self._first = tuple(weight for weight in given if weight.requires_grad)
+        self._late = tuple(weight for weight in given if not weight.requires_grad and weight.is_floating_point())
+        if any(hasattr(weight, "_rltrain_optimized") for weight in self._first):
             raise ValueError("A parameter is in two optimisers. Give it to one, and use that one in both phases.")
-        for weight in self.weights:
+        for weight in self._first:
             weight._rltrain_optimized = True  # type: ignore[attr-defined]
-        self.flat = flatten(self.weights)
+        self.flat = flatten(self._first) if self._first else torch.zeros(0)
         self.lr, self.max_grad_norm, self.betas, self.eps = lr, max_grad_norm, betas, eps
         self.register_buffer("steps", self.flat.new_zeros(()))
         self.register_buffer("mean", torch.zeros_like(self.flat))
         self.register_buffer("mean_square", torch.zeros_like(self.flat))
+        self.register_buffer("own_steps", None)
+        self.register_buffer("late_moments", None)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """Those that are not frozen now."""
+        return [weight for weight in self._first + self._late if weight.requires_grad]
 
     def step(self, gradients: Sequence[Tensor]) -> None:
         gradient = torch.cat([part.reshape(-1) for part in gradients])
         if self.max_grad_norm is not None:
             gradient = gradient * (self.max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1.0)
+        weights = self.weights
+        if self.own_steps is None and len(weights) == len(self._first) and all(map(operator.is_, weights, self._first)):
+            self._move(self.flat, gradient, self.mean, self.mean_square, self.steps)
+            return
+        steps, parts = self._separate(), iter(gradient.split([weight.numel() for weight in weights]))
+        moments = [
+            *zip(*(_split(moment, self._first) for moment in (self.mean, self.mean_square)), strict=True),
+            *zip(*(_split(moment, self._late) for moment in self.late_moments), strict=True),
+        ]
+        for i, weight in enumerate(self._first + self._late):
+            if weight.requires_grad:
+                self._move(weight.detach(), next(parts).view_as(weight), moments[i][0], moments[i][1], steps[i])
+
+    def _move(self, weights: Tensor, gradient: Tensor, mean: Tensor, mean_square: Tensor, steps: Tensor) -> None:
         beta1, beta2 = self.betas
-        self.steps.add_(1)
+        steps.add_(1)
         # Without the floors, a dead unit's moments would sink to subnormal numbers, which many processors are slow at.
-        self.mean.lerp_(gradient + 1e-20, 1 - beta1)
-        self.mean_square.lerp_(gradient.square() + 1e-25, 1 - beta2)
-        spread = self.mean_square.sqrt() * (1 - beta2**self.steps).rsqrt() + self.eps
-        self.flat.sub_(self.lr / (1 - beta1**self.steps) * self.mean / spread)
+        mean.lerp_(gradient + 1e-20, 1 - beta1)
+        mean_square.lerp_(gradient.square() + 1e-25, 1 - beta2)
+        spread = mean_square.sqrt() * (1 - beta2**steps).rsqrt() + self.eps
+        weights.sub_(self.lr / (1 - beta1**steps) * mean / spread)
+
+    def _separate(self) -> Tensor:
+        if self.own_steps is None:
+            self.own_steps = torch.cat([self.steps.expand(len(self._first)), self.steps.new_zeros(len(self._late))])
+            self.late_moments = self.flat.new_zeros(2, sum(weight.numel() for weight in self._late))
+        return self.own_steps
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        if f"{prefix}own_steps" in state:
+            self._separate()
+        super()._load_from_state_dict(state, prefix, *arguments)
 
 
 class AdamW(Adam):
@@ -82,9 +122,14 @@ class AdamW(Adam):
         super().__init__(parameters, **settings)
         self.weight_decay = weight_decay
 
-    def step(self, gradients: Sequence[Tensor]) -> None:
-        self.flat.mul_(1 - self.lr * self.weight_decay)
-        super().step(gradients)
+    def _move(self, weights: Tensor, *rest: Tensor) -> None:
+        weights.mul_(1 - self.lr * self.weight_decay)
+        super()._move(weights, *rest)
+
+
+def _split(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    parts = vector.split([weight.numel() for weight in like]) if like else ()
+    return [part.view_as(weight) for part, weight in zip(parts, like, strict=True)]
 
 
 class Target(nn.Module, Generic[Module]):
@@ -93,6 +138,7 @@ class Target(nn.Module, Generic[Module]):
     def __init__(self, source: Module) -> None:
         super().__init__()
         self.network = copy.deepcopy(source).requires_grad_(False)
+        self.eval()
         self.flat = flatten(list(self.network.parameters()))
         self.source_weights = list(source.parameters())
         # Saved buffers, such as batch norm's statistics, are copied rather than averaged.

@@ -1,11 +1,13 @@
 """Record what a tensor function does, backward passes and in-place updates included, as a flat program.
 
+A record is taken of a real call, so the function runs exactly as often as it would eagerly.
 `make_fx` would do, but it imports Dynamo and SymPy, which cost every run 0.6 s and 80 MB even with a warm cache.
 """
 
-import hashlib
+import contextlib
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,90 +15,90 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from rltrain.accelerate.programs import Program
+from rltrain.support.seeding import set_torch_state, torch_state
 from rltrain.trees import Tree, leaves, tree_map
 
-_LEAVES_TORCH = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__repr__, Tensor.__dlpack__}
+_LEAVES_TORCH = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__repr__, Tensor.__dlpack__, Tensor.__format__}
 _NOT_USER_CODE = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_CPU = torch.device("cpu")
 
 
 class Untraceable(Exception):
     """The function does something that a fixed program cannot repeat."""
 
 
-class CompileError(Exception):
-    """There is no compiler, or it failed."""
-
-
 @dataclass(frozen=True)
-class Program:
-    source: str
-    """Defines `program(*arguments, *captured)`, which returns the leaves of the result."""
-    captured: list[Tensor]
-    """The memory of every tensor that the function reached without being given it, such as weights."""
+class Recording:
+    """One eager call."""
+
     result: Tree
-    """Blank tensors in the shape of the function's result."""
-    addresses: list[int]
-    """Of the captured memory that outlives a call."""
+    program: Program
+    refusal: str | None
+    """Why the program cannot be trusted to repeat the call, if it cannot."""
+    reached: list[Tensor]
+    """The captured memory that outlives the call."""
+    memory: list[Tensor]
+    """The arguments and all captured memory."""
+    before: list[Tensor]
+    generators: list[Tensor] | None
+    """As they were before the call, if it drew from them."""
 
-    @property
-    def fixed(self) -> list[Tensor]:
-        """What every call is given after its arguments."""
-        return self.captured + leaves(self.result)
-
-
-def record(function: Callable[..., Tree], arguments: Tree) -> Program:
-    """Run `function(*arguments)`, leave every tensor as it was, and return the program that repeats the call."""
-    program = _record_once(function, arguments)
-    check_unchanged(program, function, arguments)
-    return program
-
-
-def check_unchanged(program: Program, function: Callable[..., Tree], arguments: Tree) -> None:
-    again = _record_once(function, arguments)
-    if again.source != program.source or again.addresses != program.addresses:
-        raise Untraceable(
-            "a loss, model or connector reads a value that changes from call to call, and not in place. "
-            "Keep that value in a buffer (register_buffer), and update it with copy_."
-        )
+    def undo(self) -> None:
+        for memory, snapshot in zip(self.memory, self.before, strict=True):
+            memory.copy_(snapshot)
+        if self.generators:
+            set_torch_state(self.generators, self.program.device)
 
 
-def load(source: str, results: int) -> Callable[..., tuple[()]]:
-    """A function of the arguments, the captured tensors and the result's leaves, to which it writes."""
-    names: dict[str, Any] = {"torch": torch, "device": torch.device, "inf": torch.inf, "nan": torch.nan}
-    exec(source, names)
-
-    def run(*tensors: Tensor) -> tuple[()]:
-        given = len(tensors) - results
-        for target, value in zip(tensors[given:], names["program"](*tensors[:given]), strict=True):
-            target.copy_(value)
-        return ()
-
-    return run
-
-
-def _record_once(function: Callable[..., Tree], arguments: Tree) -> Program:
-    # Copies, so that two arguments that are one tensor today are still two inputs.
-    arguments = tree_map(torch.clone, arguments)
-    recorder = _Recorder(leaves(arguments))
-    try:
-        gpus = {tensor.device for tensor in leaves(arguments) if tensor.is_cuda}
-        with torch.random.fork_rng(devices=gpus), _StayInTorch(), recorder:
+def observe(
+    function: Callable[..., Tree],
+    arguments: Tree,
+    device: torch.device = _CPU,
+    around: AbstractContextManager[Any] | None = None,
+) -> Recording:
+    """Call `function(*arguments)`, inside `around`, and write down what it does."""
+    arguments = tree_map(Tensor.detach, arguments)  # two arguments that are one tensor today are still two inputs
+    recorder = Recorder(leaves(arguments), device)
+    before = [argument.clone() for argument in leaves(arguments)]
+    # On a GPU, backward passes would otherwise run on a thread of their own.
+    with torch.autograd.set_multithreading_enabled(False), _StayInTorch(recorder), recorder:
+        with around or contextlib.nullcontext():
             result = function(*arguments)
-            outputs = recorder.named(leaves(result))
-    finally:
-        recorder.restore()
-    lines = [f"def program({', '.join(recorder.inputs)}):", *recorder.lines, f"return {outputs}"]
-    blank = tree_map(lambda leaf: leaf.new_zeros(leaf.shape), result)
-    addresses = [memory.data_ptr() for memory in recorder.captured if memory.data_ptr() not in recorder.literals]
-    return Program("\n    ".join(lines), recorder.captured, blank, addresses)
+        outputs = recorder.named(leaves(result))
+    if not all(isinstance(leaf, Tensor) for leaf in leaves(result)):
+        recorder.refusal = recorder.refusal or "a function that should give tensors gives something else."
+    for tensor, line in recorder.varying:
+        if tensor.device.type != device.type:
+            recorder.refusal = recorder.refusal or f"a tensor that may change is not on {device}: `{line}`."
+    source = "\n    ".join([f"def program({', '.join(recorder.inputs)}):", *recorder.lines, f"return {outputs}"])
+    blank = () if recorder.refusal else tree_map(lambda leaf: leaf.new_zeros(leaf.shape), result)
+    return Recording(
+        result,
+        Program(source, recorder.captured, blank, recorder.loops, device),
+        recorder.refusal,
+        recorder.reached,
+        leaves(arguments) + recorder.captured,
+        before + recorder.snapshots,
+        recorder.generators,
+    )
 
 
-def _refuse(reason: str) -> Untraceable:
-    frame = next(f for f in reversed(traceback.extract_stack()) if not f.filename.startswith(_NOT_USER_CODE))
-    return Untraceable(f"{frame.filename}:{frame.lineno} {reason}: `{frame.line}`")
+def record(function: Callable[..., Tree], arguments: Tree, device: torch.device = _CPU) -> Program:
+    """Run `function(*arguments)`, leave every tensor as it was, and return the program that repeats the call."""
+    recording = observe(function, arguments, device)
+    recording.undo()
+    if recording.refusal:
+        raise Untraceable(recording.refusal)
+    return recording.program
+
+
+def active() -> "Recorder | None":
+    """The one that is taking a record now."""
+    return mode if isinstance(mode := _get_current_dispatch_mode(), Recorder) else None
 
 
 class _Name(str):
@@ -107,21 +109,33 @@ class _Name(str):
 class _StayInTorch(TorchFunctionMode):
     """Values that leave torch would come back as constants."""
 
+    def __init__(self, recorder: "Recorder") -> None:
+        super().__init__()
+        self._recorder = recorder
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _LEAVES_TORCH:
-            raise _refuse("takes a tensor's values out of torch")
+            self._recorder.refuse("takes a tensor's values out of torch")
+        elif func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            self._recorder.refuse("replaces a tensor's memory; write to it with copy_")
         return func(*args, **(kwargs or {}))
 
 
-class _Recorder(TorchDispatchMode):
-    def __init__(self, arguments: Sequence[Tensor]) -> None:
+class Recorder(TorchDispatchMode):
+    def __init__(self, arguments: Sequence[Tensor], device: torch.device) -> None:
         super().__init__()
+        self.device = device
         self.lines: list[str] = []
         self.captured: list[Tensor] = []
-        self.literals: set[int] = set()
+        self.snapshots: list[Tensor] = []
+        self.reached: list[Tensor] = []
+        self.varying: list[tuple[Tensor, str]] = []
+        """What a CUDA graph would freeze if it were on the host."""
+        self.loops: dict[str, list[Tensor]] = {}
+        self.generators: list[Tensor] | None = None
+        self.refusal: str | None = None
         self._names: dict[Tensor, _Name] = {}
-        self._memory_names: dict[int, str] = {}
-        self._snapshots: list[Tensor] = []
+        self._memories: dict[int, tuple[str, torch.dtype]] = {}
         self.inputs: list[str] = [self._define(argument) for argument in arguments]
 
     @classmethod
@@ -130,56 +144,82 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        _check_traceable(func, [*args, *kwargs.values()])
-        if func is torch.ops.aten.lift_fresh.default:
-            # A tensor made from Python data. Its digest shows whether that data changes between calls.
-            self.lines.append(f"# {hashlib.sha256(repr(args[0].tolist()).encode()).hexdigest()}")
-            self.literals.add(args[0].untyped_storage().data_ptr())
-            func = torch.ops.aten.clone.default
+        if not self.refusal and (reason := _why_not(func, [*args, *kwargs.values()])):
+            self.refuse(reason)
+        draws = torch.Tag.nondeterministic_seeded in func.tags
+        if draws and self.generators is None:
+            self.generators = torch_state(self.device)
+        if func is torch.ops.aten.lift_fresh.default:  # a tensor made from Python data, which each call makes anew
+            self.write(f"{self._capture(args[0].clone(), literal=True)}.clone()", args[0])
+            return func(*args, **kwargs)
         call = f"torch.ops.{func}(*{self.named(args)}, **{self.named(kwargs)})"
         result = func(*args, **kwargs)
+        self.write(call, result)
+        if draws:
+            self.varying += [(leaf, str(func)) for leaf in tree_leaves(result)[:1]]
+        return result
+
+    def write(self, call: str, result: Any) -> None:
         if isinstance(result, list | tuple):
-            call = f"[{', '.join('_' if item is None else self._define(item) for item in result)}] = {call}"
+            call = f"[{', '.join(self._define(item) if isinstance(item, Tensor) else '_' for item in result)}] = {call}"
         elif isinstance(result, Tensor):
             call = f"{self._define(result)} = {call}"
         self.lines.append(call)
-        return result
 
     def named(self, values: Any) -> Any:
         return tree_map_only(Tensor, lambda tensor: self._names.get(tensor) or self._capture(tensor), values)
 
-    def restore(self) -> None:
-        for memory, snapshot in zip(self.captured, self._snapshots, strict=True):
-            memory.copy_(snapshot)
+    def refuse(self, reason: str) -> None:
+        """The call goes on, and its result counts as an eager one."""
+        if not self.refusal:
+            frame = next(f for f in reversed(traceback.extract_stack()) if not f.filename.startswith(_NOT_USER_CODE))
+            self.refusal = f"{frame.filename}:{frame.lineno} {reason}: `{frame.line}`"
+
+    def paused(self) -> AbstractContextManager[Any]:
+        if active() is not self:
+            raise Untraceable
+        return _pop_mode_temporarily()
 
     def _define(self, tensor: Tensor) -> _Name:
         return self._names.setdefault(tensor, _Name(f"t{len(self._names)}"))
 
-    def _capture(self, tensor: Tensor) -> _Name:
+    def _capture(self, tensor: Tensor, *, literal: bool = False) -> _Name:
         """Tensors that share memory become views of one input, so that the compiler sees writes through either."""
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_conj():
+            self.refuse("reads a tensor that is no plain array")
+            return _Name("None")
         storage = tensor.untyped_storage()
-        if storage._cdata not in self._memory_names:
-            self._memory_names[storage._cdata] = f"m{len(self.captured)}"
-            self.inputs.append(self._memory_names[storage._cdata])
-            self.captured.append(torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage))
-            self._snapshots.append(self.captured[-1].clone())
+        if storage._cdata not in self._memories:
+            self._memories[storage._cdata] = f"m{len(self.captured)}", tensor.dtype
+            self.inputs.append(f"m{len(self.captured)}")
+            self.captured.append(memory := tensor.new_empty(0).set_(storage))
+            self.snapshots.append(memory.clone())
+            if not literal:
+                self.reached.append(memory)
+                self.varying.append((memory, f"{tensor.dtype} {list(tensor.shape)}"))
+        name, dtype = self._memories[storage._cdata]
+        if dtype != tensor.dtype:
+            self.refuse("reads one tensor's memory as two types")
         start, shape = tensor.storage_offset(), tuple(tensor.shape)
         if tensor.is_contiguous():
             view = f"[{start}:{start + tensor.numel()}].view({shape})"
         else:
             view = f".as_strided({shape}, {tensor.stride()}, {start})"
-        self.lines.append(f"{self._define(tensor)} = {self._memory_names[storage._cdata]}{view}")
+        self.lines.append(f"{self._define(tensor)} = {name}{view}")
         return self._names[tensor]
 
 
-def _check_traceable(func: Any, arguments: list[Any]) -> None:
+def _why_not(func: Any, arguments: list[Any]) -> str | None:
+    if func.namespace not in ("aten", "prims"):
+        return f"calls {func}, which is no operator of torch's own"
     if func is torch.ops.aten.index.Tensor:
         shape_varies = any(index is not None and index.dtype == torch.bool for index in arguments[1])
     else:
         shape_varies = torch.Tag.dynamic_output_shape in func.tags
     if shape_varies:
-        raise _refuse("makes a tensor whose shape depends on the data")
+        return "makes a tensor whose shape depends on the data"
     if torch.Tag.data_dependent_output in func.tags:
-        raise _refuse("reads a tensor's value in Python")
+        return "reads a tensor's value in Python"
     if any(isinstance(argument, torch.Generator) for argument in arguments):
-        raise _refuse("draws from a generator; pass the noise in as a tensor")
+        return "draws from a generator; pass the noise in as a tensor"
+    return None

@@ -13,6 +13,7 @@ from torch import Tensor
 from rltrain.accelerate.accelerator import Accelerator
 from rltrain.accelerate.allocator import keep_freed_memory
 from rltrain.accelerate.optimizer import Optimizer
+from rltrain.accelerate.totals import Totals
 from rltrain.episodes.buffer import Batch
 from rltrain.errors import NonFiniteError, UserError
 
@@ -57,10 +58,11 @@ class FusedStep:
         prepare: Callable[[Batch], Batch] = dict,
         finish_priority: Callable[[Tensor, Batch], Tensor] = lambda priority, _: priority,
         training: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        before: Callable[[], None] = lambda: None,
     ) -> None:
-        """`prepare` turns a raw batch into what the losses see, and they run inside `training`."""
+        """`prepare` turns a raw batch into what the losses see. They run inside `training`, after an eager `before`."""
         keep_freed_memory()
-        self._training = training
+        self._training, self._before = training, before
         self.phases = phases
         self.calls = 0
         self._prepare, self._finish_priority, self._accelerator = prepare, finish_priority, accelerator
@@ -68,9 +70,10 @@ class FusedStep:
         due = [tuple(i for i, phase in enumerate(phases) if call % phase.every == 0) for call in range(self._period)]
         compiled = {which: accelerator(functools.partial(self._run, which), can_wait=False) for which in set(due)}
         self._by_call = [compiled[indices] for indices in due]
-        self._totals = {phase.name: _Totals(accelerator.device) for phase in phases}
+        self._totals = {phase.name: Totals(accelerator.device) for phase in phases}
 
     def __call__(self, batch: Batch) -> Tensor | None:
+        self._before()
         self.calls += 1
         return self._by_call[self.calls % self._period](batch).get("priority")
 
@@ -126,12 +129,16 @@ class FusedStep:
         for phase in (self.phases[i] for i in due):
             with torch.enable_grad(), self._training():
                 loss = phase.loss(batch)
-            weights = [weight for optimizer in phase.optimizers for weight in optimizer.weights]
-            gradients = iter(torch.autograd.grad(loss.value, weights, materialize_grads=True))
+            groups = [optimizer.weights for optimizer in phase.optimizers]
+            gradients = _gradients(loss.value, [weight for group in groups for weight in group])
             with torch.no_grad():
                 self._totals[phase.name].add(_metrics(phase, loss))
-                for optimizer in phase.optimizers:
-                    optimizer.step([next(gradients) for _ in optimizer.weights])
+                for optimizer, group in zip(phase.optimizers, groups, strict=True):
+                    frozen = [(weight, weight.clone()) for weight in group if not weight.requires_grad]
+                    if len(frozen) < len(group):
+                        optimizer.step([gradients[weight] for weight in group])
+                    for weight, before in frozen:  # momentum would carry it on
+                        weight.copy_(before)
                 if phase.then:
                     phase.then()
                 if loss.priority is not None:
@@ -139,31 +146,13 @@ class FusedStep:
         return result
 
 
+def _gradients(loss: Tensor, weights: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """Zeros for a weight that is frozen, or that the loss does not depend on."""
+    moving = [weight for weight in weights if weight.requires_grad]
+    found = torch.autograd.grad(loss, moving, materialize_grads=True) if moving else ()
+    frozen = {weight: torch.zeros_like(weight) for weight in weights if not weight.requires_grad}
+    return frozen | dict(zip(moving, found, strict=True))
+
+
 def _metrics(phase: Phase, loss: Loss) -> dict[str, Tensor]:
     return {f"{phase.name}_loss": loss.value, **loss.metrics}
-
-
-class _Totals:
-    """A phase's metrics. They stay on the device until they are read: a sync at each update would undo a CUDA graph."""
-
-    CAPACITY = 64
-
-    def __init__(self, device: torch.device) -> None:
-        self.names: list[str] = []
-        self.table = torch.zeros(2, self.CAPACITY, device=device)  # the sums and the latest values; a count first
-        self.loss = self.table[0, 1]
-
-    def add(self, metrics: Mapping[str, Tensor]) -> None:
-        if len(metrics) >= self.CAPACITY:
-            raise ValueError(f"A loss can log {self.CAPACITY - 2} metrics at most. Split them between phases.")
-        self.names = list(metrics)
-        values = torch.stack([self.table.new_ones(()), *metrics.values()])
-        values = torch.nn.functional.pad(values, (0, self.CAPACITY - len(values)))
-        self.table.copy_(torch.stack([self.table[0] + values, values]))
-
-    def latest(self, name: str) -> float:
-        return self.table[1, 1 + self.names.index(name)].item()
-
-    def means(self) -> dict[str, float]:
-        count, *sums = self.table[0].tolist()
-        return {name: total / count for name, total in zip(self.names, sums, strict=False) if count}

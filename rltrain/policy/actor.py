@@ -71,7 +71,10 @@ def acting_parameters(module: PolicyModule) -> list[torch.nn.Parameter]:
     arguments = module.accelerator.tensors((step.blank_inputs(2) | {"noise": noise}, step.blank_history(2)))
     try:
         with torch.no_grad():
-            read = {memory.untyped_storage().data_ptr() for memory in record(step, arguments).captured}
+            read = {
+                memory.untyped_storage().data_ptr()
+                for memory in record(step, arguments, module.accelerator.device).captured
+            }
     except Untraceable:
         return list(module.parameters())
     return [weight for weight in module.parameters() if weight.untyped_storage().data_ptr() in read]
@@ -92,17 +95,23 @@ class Actor:
         rng: np.random.Generator | None,
         slots: int | None = None,
     ) -> None:
-        self._step, self._accelerator = ActingStep(module), accelerator
+        self.module, self._step, self._accelerator = module, ActingStep(module), accelerator
         self.inputs = self._step.blank_inputs(rows)
         history = self._step.blank_history(rows if slots is None else slots + 1)
         if history and slots is not None:
             self.inputs["slots"] = np.zeros(rows, np.int64)
         if rng is not None:
             self.inputs["noise"] = np.zeros((rows, module.algorithm.noise_width), np.float32)
-        self.noise = rng and Noise(self.inputs["noise"], rng, module.algorithm.noise_hold)
         self._history = accelerator.tensors(history)
         self._on_cpu, self._result = accelerator.device.type == "cpu", None
         self._calls: dict[bool, Callable[[], Tree]] = {}
+        self.restart(rng)
+
+    def restart(self, rng: np.random.Generator | None) -> None:
+        """As new, but for what has been compiled."""
+        tree_map(lambda values: values.fill(0), self.inputs)
+        tree_map(torch.Tensor.zero_, self._history)
+        self.noise = rng and Noise(self.inputs["noise"], rng, self.module.algorithm.noise_hold)
 
     def __call__(self) -> dict[str, Tree]:
         """The algorithm's outputs, and `env_actions`. The next call may overwrite them."""

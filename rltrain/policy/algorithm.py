@@ -1,7 +1,6 @@
 """What an algorithm is, and what it is given to build itself from."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from rltrain.episodes.buffer import Batch, Buffer
 from rltrain.episodes.columnar import Episodes
 from rltrain.policy.batches import Batches
 from rltrain.policy.hyperparameters import Hyperparameters
+from rltrain.policy.modes import Modes
 from rltrain.policy.networks import Encoder, Head, Model, Observations
 from rltrain.policy.pipeline import Pipeline
 from rltrain.spaces import without_central
@@ -74,12 +74,12 @@ class AlgorithmSetup:
         batches: Batches,
         hyperparameters: Hyperparameters,
         accelerator: Accelerator,
-        learning: Callable[[], AbstractContextManager[None]],
+        modes: Modes,
         bf16: bool,
         seed: int,
     ) -> None:
         self._model, self._batches, self._accelerator = model, batches, accelerator
-        self._learning, self._bf16 = learning, bf16
+        self._modes, self._bf16 = modes, bf16
         self.observation_space = pipeline.observation_space
         self.action_space = pipeline.action_map.policy_space
         """The policy's actions: choices count from 0, and bounded dimensions span [-1, 1]."""
@@ -125,7 +125,8 @@ class AlgorithmSetup:
             self._accelerator,
             prepare=self._batches.prepare,
             finish_priority=self._batches.priority,
-            training=self._learning,
+            training=self._modes.learning,
+            before=self._modes.rest,
         )
         self.steps.append(step)
         return step

@@ -19,11 +19,31 @@ from rltrain.errors import UserError, unknown
 from rltrain.policy.algorithm import Algorithm, AlgorithmSetup
 from rltrain.policy.batches import Batches
 from rltrain.policy.hyperparameters import Hyperparameters
+from rltrain.policy.modes import Modes
 from rltrain.policy.networks import Model, Observations, Sequences
 from rltrain.policy.pipeline import Pipeline
 from rltrain.spaces import Spaces, action_kind, zeros
 from rltrain.support.seeding import derive_seed, global_generators
 from rltrain.trees import Tree, tree_map
+
+
+@contextlib.contextmanager
+def _made_on(device: torch.device) -> Iterator[None]:
+    """New tensors are on the device, and so are buffers and weights that were made from arrays."""
+
+    def move(layer: nn.Module, name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
+        if tensor is None or tensor.device.type == device.type:
+            return None
+        moved = tensor.detach().to(device)
+        return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
+
+    hooks: Any = nn.modules.module
+    with (
+        device,
+        hooks.register_module_buffer_registration_hook(move),
+        hooks.register_module_parameter_registration_hook(move),
+    ):
+        yield
 
 
 class PolicyModule(nn.Module):
@@ -35,11 +55,14 @@ class PolicyModule(nn.Module):
         self.batch_size: int = config.value("algorithm.batch_size")
         if self.gamma is None or self.batch_size is None:
             raise UserError(f"The config of {config.algorithm} needs the fields gamma and batch_size.")
-        with global_generators(derive_seed(config.seed, name, "weights"), accelerator.device), accelerator.device:
+        with (
+            global_generators(derive_seed(config.seed, name, "weights"), accelerator.device),
+            _made_on(accelerator.device),
+        ):
             self.model: Model = config.model.build()
             factories = [*(part.build for part in config.connector), *self.model.connectors]
             self.pipeline = Pipeline(spaces, factories, self.gamma, normalize=config.normalize, replayed=config.replays)
-            self.hyperparameters = Hyperparameters()
+            self.hyperparameters, self.modes = Hyperparameters(), Modes()
             self.batches = Batches(self.pipeline, self.model, accelerator, self.batch_size)
             self.setup = AlgorithmSetup(
                 pipeline=self.pipeline,
@@ -47,13 +70,14 @@ class PolicyModule(nn.Module):
                 batches=self.batches,
                 hyperparameters=self.hyperparameters,
                 accelerator=accelerator,
-                learning=self.learning,
+                modes=self.modes,
                 bf16=config.precision == "bf16",
                 seed=derive_seed(config.seed, name, "algorithm"),
             )
             self.algorithm: Algorithm = config.algorithm.build(self.setup)
-        self._trainable = [layer for layer in self.algorithm.train().modules() if layer.training]
-        self.eval()
+        self.modes.adopt(self.algorithm)
+        with self.modes.unheard():
+            self.eval()
         self.state_views = self.batches.state_views
         if (length := self.model.seq_len or 0) > self.batch_size:
             raise UserError(
@@ -81,24 +105,14 @@ class PolicyModule(nn.Module):
 
     def act(self, obs: Observations, noise: torch.Tensor | None) -> dict[str, Tree]:
         """The algorithm's outputs, and the new state of every memory: also of those that only learning reads."""
-        outputs = self.algorithm.act(obs, noise)
+        with self.modes.unheard():
+            outputs = self.algorithm.act(obs, noise)
         if obs.sequences is not None:
             for encoder in self.setup.encoders:
                 if encoder.name not in obs.sequences.states:
                     encoder(obs)
             outputs |= {f"state.{name}": state for name, state in obs.sequences.states.items()}
         return outputs
-
-    @contextlib.contextmanager
-    def learning(self) -> Iterator[None]:
-        """Training mode, for dropout and batch norm. It holds only inside a loss, and never for target networks."""
-        for layer in self._trainable:
-            vars(layer)["training"] = True  # `train()` would take a tenth of an eager update
-        try:
-            yield
-        finally:
-            for layer in self._trainable:
-                vars(layer)["training"] = False
 
     def measure(self, batch: Batch) -> dict[str, float]:
         """The algorithm's losses and metrics on a buffer's batch. Weights and random streams stay as they were."""

@@ -56,9 +56,10 @@ class Evaluator:
             info_metrics=config.metrics.info,
             env_kwargs=config.eval.env_kwargs,
         )
-        accelerator = Accelerator(str(policies[scored[0]].accelerator.device), compile=False)
+        training = policies[scored[0]].accelerator
+        self._accelerator = Accelerator(str(training.device), compile=False, cuda_graphs=training.cuda_graphs)
         with global_generators(self._seed):
-            self._sampler = Sampler(source, self._policies, lineup, self._settings, accelerator)
+            self._sampler = Sampler(source, self._policies, lineup, self._settings, self._accelerator)
 
     @property
     def envs(self) -> BatchedEnv:
@@ -71,7 +72,8 @@ class Evaluator:
         needed = shares + self._lineup.multi_agent
         seen: list[set[int]] = [set() for _ in shares]
         parts: list[Outcomes] = []
-        with global_generators(self._seed):
+        self._accelerator.epoch += 1
+        with global_generators(self._seed, self._accelerator.device):
             self._sampler.reset(self._seed)
             while any(len(ids) < count for ids, count in zip(seen, needed, strict=True)):
                 for policy, finished in self._sampler.sample(ticks=20).finished.items():

@@ -30,6 +30,7 @@ class Lane:
         seats: Sequence[Seat],
         settings: SamplerSettings,
         accelerator: Accelerator,
+        earlier: Actor | None,
         *,
         agents: Sequence[Agent],
         turn_based: bool,
@@ -47,27 +48,30 @@ class Lane:
         rng = np.random.default_rng(derive_seed(seed, module.name, "actor")) if explores else None
         self._slots = len(seats)
         self._rows = len({env for env, _ in seats}) if turn_based else len(seats)
-        self._actor = Actor(module, self._rows, accelerator, rng, None if self._agents is None else len(seats))
+        self.actor = earlier or Actor(
+            module, self._rows, accelerator, rng, None if self._agents is None else len(seats)
+        )
+        self.actor.restart(rng)
         self._tape = Tape(
             columns, slots=len(seats), lookback=module.lookback, soft_horizon=soft_horizon, first_id=self._first_id
         )
         numbers = {agent: number for number, agent in enumerate(agents)}
         labels = np.array([(settings.first_env + env, numbers[agent]) for env, agent in seats])
         self._stats = EpisodeStats(labels, metrics, soft_horizon)
-        self.parts: dict[str, Any] = {"actor": self._actor, "tape": self._tape, "stats": self._stats}
+        self.parts: dict[str, Any] = {"actor": self.actor, "tape": self._tape, "stats": self._stats}
         self._info_columns = [name for name in columns if name.startswith(("infos", "metric."))]
-        self._inputs = [name for name in self._actor.inputs if name in columns]
+        self._inputs = [name for name in self.actor.inputs if name in columns]
         self._masked = split_mask(columns["obs"])[1] is not None
         self._continuous = any(leaf.dtype.kind == "f" for leaf in leaves(columns["actions"]))
 
     def receive(self, arrivals: Arrivals) -> None:
-        tape, inputs = self._tape, self._actor.inputs
+        tape, inputs = self._tape, self.actor.inputs
         tape.append(arrivals)
         if arrivals.games is not None:
             tape.columns["games"][tape.newest] = arrivals.games
         # More rows than the actor has are the finals of a turn-based game, which nobody acts on.
-        if (count := len(arrivals.slots)) <= self._rows and self._actor.noise:
-            self._actor.noise.renew(arrivals.first)
+        if (count := len(arrivals.slots)) <= self._rows and self.actor.noise:
+            self.actor.noise.renew(arrivals.first)
         if "first" in inputs and count <= self._rows:
             inputs["first"][:count] = arrivals.first
             if "slots" in inputs:
@@ -79,13 +83,13 @@ class Lane:
             self._check_mask(arrivals)
 
     def act(self) -> Tree:
-        columns, rows, inputs = self._tape.columns, self._tape.newest, self._actor.inputs
+        columns, rows, inputs = self._tape.columns, self._tape.newest, self.actor.inputs
         count = rows.stop - rows.start
         if not count:
             return None
         for name in self._inputs:
             _copy_rows(inputs[name], columns[name], rows)
-        outputs = self._actor()
+        outputs = self.actor()
         if count < self._rows:
             outputs = tree_map(lambda values: values[:count], outputs)
         for name, values in outputs.items():

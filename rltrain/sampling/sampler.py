@@ -41,8 +41,17 @@ class Sampler:
         """Start new episodes in every env."""
         self._seed = seed
         game: dict[str, Any] = {"agents": self._agents, "turn_based": self.envs.turn_based, "env_name": self._env_name}
+        actors = {lane.actor.module: lane.actor for lane in self._lanes}  # each may hold a CUDA graph
         self._lanes = [
-            Lane(self._policies[name], seats, self._settings, self._accelerator, seed=seed, **game)
+            Lane(
+                policy := self._policies[name],
+                seats,
+                self._settings,
+                self._accelerator,
+                actors.pop(policy, None),
+                seed=seed,
+                **game,
+            )
             for name, seats in self._seats.items()
         ]
         for arrivals in self.envs.reset(derive_seed(seed, "envs")):

@@ -36,6 +36,8 @@ class Policy:
     def reset(self) -> None:
         """Start a new episode: clear memory and lookback."""
         self._started.clear()
+        for module in self.modules.values():
+            module.accelerator.epoch += 1
 
     def act(
         self, obs: Tree, *, agent: Agent = None, reward: float | None = None, info: Mapping[str, Any] | None = None
@@ -90,5 +92,8 @@ def load_policy(
     """
     saved = PolicyFile(run_dir)
     return Policy(
-        saved.modules(Accelerator(device, compile=compile), plugins), saved.policy_of, explore=explore, seed=seed
+        saved.modules(Accelerator(device, compile=compile, cuda_graphs=compile), plugins),
+        saved.policy_of,
+        explore=explore,
+        seed=seed,
     )

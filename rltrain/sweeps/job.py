@@ -78,7 +78,9 @@ def _train(composed: DictConfig, job: JobRecord, sweep: SweepFolder, plan: Plan)
         config = with_overrides(typed.to_dict(config), plan.changes, config.unset) if plan.changes else config
         config = dataclasses.replace(config, threads=config.threads or 1)
         overrides = job.overrides + plan.changes
-        return launch.start(config, directory, overrides=overrides, sweep=plan.name, callbacks=callbacks).metrics
+        return launch.start(
+            config, directory, overrides=overrides, sweep=plan.name, job=job.number, callbacks=callbacks
+        ).metrics
 
 
 def _like_an_earlier_job(job: JobRecord, sweep: SweepFolder) -> Config | None:

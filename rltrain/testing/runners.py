@@ -15,7 +15,7 @@ from rltrain.training.run import Run
 
 def check_runner(name: str, overrides: Sequence[str] = ()) -> None:
     """It hands over each env step once and in order, counts right, leaves its arrays alone, and resumes exactly."""
-    with trial([f"runner={name}", *overrides], watch=_SamplingWatch()):
+    with trial([f"runner={name}", *overrides], watch=_SamplingWatch(), records=False):
         pass
 
 

@@ -78,15 +78,24 @@ class _Script(Callback):
         self._iterations = state["iterations"]
 
 
+class _Recorded(Callback):
+    """The run takes records and guards them as a compiled one does, and needs no compiler."""
+
+    def on_start(self, run: Run) -> None:
+        (learner,) = run.learners.values()
+        self.start = {name: value.cpu().clone() for name, value in _tensors_of(learner.module).items()}
+        learner.module.accelerator.interpret, learner.module.accelerator.strict = True, False
+
+
 @contextlib.contextmanager
-def trial(overrides: Sequence[str], *, watch: Callback | None = None) -> Iterator[SavedRun]:
-    """The run that was never stopped, which `watch` has seen."""
+def trial(overrides: Sequence[str], *, watch: Callback | None = None, records: bool = True) -> Iterator[SavedRun]:
+    """The run that was never stopped, which `watch` has seen. With `records`, a recorded run must match it too."""
     settings = [*_BASE, f"stop.env_steps={_MOST_STEPS}", *small(overrides)]
     with tempfile.TemporaryDirectory() as root:
 
-        def train(name: str, *callbacks: Callback) -> launch.Result:
+        def train(name: str, *callbacks: Callback, more: Sequence[str] = ()) -> launch.Result:
             folder = QuotedString(str(Path(root, name)), Quote.single).with_quotes()
-            return launch.train([*settings, f"hydra.run.dir={folder}"], callbacks=callbacks)
+            return launch.train([*settings, *more, f"hydra.run.dir={folder}"], callbacks=callbacks)
 
         result = train("whole", _Script(), *([watch] if watch else []))
         expect(result.updates, f"There was no update in {result.env_steps} env steps.")
@@ -99,9 +108,23 @@ def trial(overrides: Sequence[str], *, watch: Callback | None = None) -> Iterato
             "A run that was killed and resumed ended with other weights than one that never stopped. Put all state, "
             "random generators included, in state_dict or in registered buffers, and derive every seed from the run's.",
         )
+        if records:
+            train("recorded", _Script(), recorded := _Recorded(), more=["compile=true"])
+            start, ours, theirs = recorded.start, _tensors(whole), _tensors(SavedRun(Path(root, "recorded")))
+            for name in ours:
+                off, moved = ((ours[name].double() - other[name]).norm() for other in (theirs, start))
+                expect(
+                    off <= 0.05 * moved + 1e-6,
+                    f"With recorded steps, which are what gets compiled, {name} ends up elsewhere than with eager "
+                    "ones. Make losses, layers and connectors functions of their tensors alone.",
+                )
         yield whole
 
 
 def _tensors(run: SavedRun) -> dict[str, torch.Tensor]:
     (module,) = run.modules.values()
+    return _tensors_of(module)
+
+
+def _tensors_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: value for name, value in module.state_dict().items() if isinstance(value, torch.Tensor)}

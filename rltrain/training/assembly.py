@@ -21,6 +21,7 @@ from rltrain.protocols import EnvSource, Runner, RunnerSetup
 from rltrain.sampling.evaluation import Evaluator
 from rltrain.spaces import Spaces
 from rltrain.support.means import Means
+from rltrain.support.seeding import derive_seed, repeatable_gpu
 from rltrain.training.budget import Budget, choose_device, choose_threads
 from rltrain.training.callbacks import Callback
 from rltrain.training.feed import with_dataset
@@ -49,10 +50,11 @@ def assemble(
     env: Callable[..., Any] | None = None,
     callbacks: Sequence[Callback] = (),
     stored: Mapping[str, Any] | None = None,
+    job: int | None = None,
 ) -> Assembly:
     """Whatever needs closing goes on `stack`. Nothing is written, so a refusal leaves no trace.
 
-    `stored` has the policies of the checkpoint that the run is about to go on from.
+    `stored` has the policies of the checkpoint that the run is about to go on from. `job` is its number in a sweep.
     """
     for package, error in Registry(config.plugins).broken.items():
         logging.getLogger("rltrain").warning("Going on without %s, which failed to import (%s).", package, error)
@@ -75,7 +77,8 @@ def assemble(
     saved = PolicyFile(config.init_from) if config.init_from and not stored else None
     if saved:
         config = _with_layers_of(saved, next(iter(runner.agents())), config)
-    config, roster = _settle_hardware(config, runner, problem, stored or {})
+    config, roster = _settle_hardware(config, runner, problem, stored or {}, job)
+    stack.enter_context(repeatable_gpu(derive_seed(config.seed, "globals"), torch.device(config.device)))
     if saved:
         for name, agent in {name: agent for agent, name in roster.policy_of.items() if name in roster.trained}.items():
             saved.initialize(roster.modules[name], saved.policy_for(agent))
@@ -134,7 +137,7 @@ def _with_layers_of(saved: PolicyFile, agent: Agent, config: Config) -> Config:
 
 
 def _settle_hardware(
-    config: Config, runner: Runner, problem: Problem, stored: Mapping[str, Any]
+    config: Config, runner: Runner, problem: Problem, stored: Mapping[str, Any], job: int | None
 ) -> tuple[Config, Roster]:
     """Build on the CPU, choose device and threads by the networks' size, and build again if that means a GPU."""
     torch.set_num_threads(1)
@@ -144,7 +147,7 @@ def _settle_hardware(
         return build_roster(config, runner.agents(), accelerator, problem, stored)
 
     roster = build("cpu")
-    device = choose_device(config.device, roster.modules.values())
+    device = choose_device(config.device, roster.modules.values(), job)
     threads = config.threads or (choose_threads(roster.modules.values()) if device == "cpu" else 1)
     roster = roster if device == "cpu" else build(device)
     torch.set_num_threads(threads)

@@ -11,7 +11,7 @@ from rltrain.config.schema import Config, StopConfig
 from rltrain.errors import UserError
 from rltrain.policy.module import PolicyModule
 
-_COMPILE_SECONDS = 20.0  # a cold compile, about
+_COMPILE_SECONDS, _LOOP_SECONDS = 12.0, 8.0  # a cold compile, about, and what a memory model adds to it
 _FEWEST_STEPS = 10_000  # about what even an easy task takes to learn
 _THREAD_WORK = 4_000_000  # rows times weights of an update that keep one thread busy; above that a GPU pays too
 
@@ -56,12 +56,12 @@ def choose_threads(modules: Iterable[PolicyModule]) -> int:
     return max(1, min(cores, 8, max(map(_work, modules)) // _THREAD_WORK))
 
 
-def choose_device(requested: str, modules: Iterable[PolicyModule]) -> str:
+def choose_device(requested: str, modules: Iterable[PolicyModule], job: int | None = None) -> str:
+    """The jobs of a sweep take the GPUs in turn."""
     if requested == "auto":
-        return "cuda" if max(map(_work, modules)) >= _THREAD_WORK and torch.cuda.is_available() else "cpu"
-    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if requested not in available and not (requested == "cuda" and len(available) > 1):
-        raise UserError(f"device={requested} is not available here. Choices: auto, {', '.join(available)}.")
+        requested = "cuda" if max(map(_work, modules)) >= _THREAD_WORK and torch.cuda.is_available() else "cpu"
+    if requested == "cuda" and job is not None and (count := torch.cuda.device_count()) > 1:
+        return f"cuda:{job % count}"
     return requested
 
 
@@ -78,9 +78,9 @@ def compile_after(config: Config, budget: Budget, modules: Iterable[PolicyModule
     phases = max(sum(len(step.phases) for step in module.setup.steps) for module in modules)
     saving = 7e-4 * phases + max(map(_work, modules)) * 3e-11
     saving += 5e-5 / (steps_per_action * updates_per_step) if steps_per_action else 0
-    # A memory model repeats its operations for each step of a sequence, in an eager update and in the compiler.
+    # A memory model repeats its operations for each step of a sequence, in an eager update.
     unrolled = max((module.model.seq_len or 0) + module.model.burn_in for module in modules)
-    cost = _COMPILE_SECONDS + 1.5 * unrolled
+    cost = _COMPILE_SECONDS + _LOOP_SECONDS * bool(unrolled)
     break_even = cost / (saving + 4e-4 * unrolled)
     updates = min(budget.updates, budget.env_steps * updates_per_step)
     if updates < break_even or budget.seconds < 2 * cost:

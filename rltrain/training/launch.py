@@ -78,10 +78,11 @@ def start(
     *,
     overrides: Sequence[str] = (),
     sweep: str | None = None,
+    job: int | None = None,
     env: EnvFactory | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Result:
-    """A new run. `overrides` and `sweep` are for the record."""
+    """A new run. `overrides` and `sweep` are for the record, and `job` is its number in that sweep."""
     directory = directory.resolve()
     with _locked(directory):
         if (directory / CONFIG_FILE).exists():
@@ -89,7 +90,7 @@ def start(
                 f"{directory} already holds a run. Continue it with `rltrain resume {directory}`, "
                 "or choose another hydra.run.dir."
             )
-        return _execute(config, directory, env, callbacks, origin=(overrides, sweep))
+        return _execute(config, directory, env, callbacks, origin=(overrides, sweep), job=job)
 
 
 def resume(
@@ -121,6 +122,7 @@ def _execute(
     env: EnvFactory | None,
     callbacks: Sequence[Callback],
     origin: tuple[Sequence[str], str | None] | None,
+    job: int | None = None,
 ) -> Result:
     checkpoints = Checkpoints(directory, keep=config.checkpoint.keep)
     state = None if origin else checkpoints.load_newest()
@@ -129,7 +131,9 @@ def _execute(
         raise UserError(f"{directory} has no checkpoint. To keep its weights, start a run with init_from={directory}.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(global_generators(derive_seed(config.seed, "globals")))
-        parts = assemble(config, stack, env=env, callbacks=callbacks, stored=state["policies"] if state else None)
+        parts = assemble(
+            config, stack, env=env, callbacks=callbacks, stored=state["policies"] if state else None, job=job
+        )
         values = typed.to_dict(parts.config)
         record = provenance.record(directory, values, *origin) if origin else provenance.read(directory)
         session = Session(parts, directory, record, Saver(config.checkpoint, directory, parts.roster, checkpoints))

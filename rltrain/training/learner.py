@@ -84,6 +84,7 @@ class Learner:
         return {
             "updates": self.updates,
             "statistics": self._statistics.state_dict(),
+            "modes": self.module.modes.state_dict(),
             "algorithm": self.module.setup.state_dict(),
             "buffer": getattr(self.buffer, "checkpoint_state", self.buffer.state_dict)(),
         }
@@ -91,6 +92,7 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
         self._statistics.load_state_dict(state["statistics"])
+        self.module.modes.load_state_dict(state["modes"])
         self.module.setup.load_state_dict(state["algorithm"])
         self.buffer.load_state_dict(state["buffer"])
 

@@ -106,6 +106,8 @@ class Session:
         self._accelerator.epoch += 1
 
     def _close_iteration(self) -> None:
+        for learner in self._parts.learners.values():
+            learner.module.modes.rest()
         self.progress.check_budget()
         if not self.progress.stop_reason:  # the last row is written by `finish`
             self._reporter.write_if_due()
@@ -145,13 +147,14 @@ class Session:
         run["counters"] |= self.progress.counters()
         run |= {
             "timers": self.progress.timers,
+            "changes": self._accelerator.changes,
             "history": self._history.state_dict(),
             "runner": self._parts.runner.state_dict(),
             "learners": {name: learner.state_dict() for name, learner in self._parts.learners.items()},
             "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
         }
         loggers = {name: logger.state_dict() for name, logger in self._reporter.loggers.items()}
-        return {"run": run, "loggers": loggers, "generators": global_state()}
+        return {"run": run, "loggers": loggers, "generators": global_state(self._accelerator.device)}
 
     def _restore(self, state: dict[str, Any]) -> None:
         run = state["run"]
@@ -166,4 +169,5 @@ class Session:
         for name, callback in self._callbacks.items():
             if name in run["callbacks"]:  # a resumed run may gain a callback
                 callback.load_state_dict(run["callbacks"][name])
-        set_global_state(state["generators"])
+        self._accelerator.changes = run["changes"]
+        set_global_state(state["generators"], self._accelerator.device)

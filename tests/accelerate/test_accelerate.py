@@ -1,7 +1,6 @@
 """The fused step against the eager one and against torch's own optimiser, on every device at hand."""
 
 import copy
-import types
 
 import pytest
 import torch
@@ -9,20 +8,17 @@ from torch import nn
 
 from rltrain import Adam, Loss, Phase, Target, UserError
 from rltrain.accelerate import Accelerator, FusedStep, cpu_library
-from rltrain.accelerate.recording import Untraceable, load, record
+from rltrain.accelerate.programs import interpret, load
+from rltrain.accelerate.recording import Untraceable, record
 
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-MODES = [
-    pytest.param("cpu", False, id="eager"),
-    pytest.param("cpu", True, id="compiled"),
-    pytest.param("cuda", False, id="cuda-graph", marks=NEEDS_GPU),
-    pytest.param("cuda", True, id="compiled-cuda-graph", marks=NEEDS_GPU),
-]
+MODES = {"eager": ("cpu", False), "compiled": ("cpu", True), "graph": ("cuda", False), "compiled graph": ("cuda", True)}
 
 
-@pytest.mark.parametrize(("device", "compile"), MODES)
-def test_the_step_matches_torch_optim(device, compile):
+@pytest.mark.parametrize(("device", "compile"), MODES.values(), ids=MODES)
+def test_the_step_matches_torch_optim(request, warnings, device, compile):
     """The second phase reads what the first moved."""
+    if device == "cuda":
+        request.getfixturevalue("gpu")
     torch.manual_seed(0)
     hidden = [nn.Linear(4, 256), nn.Tanh(), nn.Linear(256, 128), nn.Tanh(), nn.Linear(128, 24, bias=False)]
     network = nn.Sequential(*hidden, nn.BatchNorm1d(24), nn.Linear(24, 2)).to(device)
@@ -47,7 +43,9 @@ def test_the_step_matches_torch_optim(device, compile):
     ]
     accelerator = Accelerator(device, compile=compile, strict=True)
     step, losses = FusedStep(phases, accelerator), []
-    optimizers = [torch.optim.Adam(weights, eps=1e-4) for weights in (plain.parameters(), [plain_offset])]
+    optimizers = [
+        torch.optim.Adam(weights, eps=1e-4, foreach=False) for weights in (plain.parameters(), [plain_offset])
+    ]
     for i in range(6):
         batch = {"x": torch.randn(300, 4), "y": torch.randn(300, 2) + 1}
         lr.fill_(0.01 / (i + 1))
@@ -59,7 +57,7 @@ def test_the_step_matches_torch_optim(device, compile):
             optimizer.zero_grad()
         errors = fit(plain, batch)
         errors.mean().backward()
-        nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
+        nn.utils.clip_grad_norm_(plain.parameters(), 0.5, foreach=False)
         optimizers[0].step()
         for trailing, weight in zip(plain_target.parameters(), plain.parameters(), strict=True):
             trailing.data = 0.75 * trailing.data + 0.25 * weight.data
@@ -74,7 +72,7 @@ def test_the_step_matches_torch_optim(device, compile):
     torch.testing.assert_close(offset, plain_offset, **close)
     assert step.latest("worst") == pytest.approx(errors.max().item(), rel=1e-3)
     assert step.take_metrics()["fit_loss"] == pytest.approx(sum(losses) / 6, rel=1e-3)
-    assert step.take_metrics() == {}
+    assert (step.take_metrics(), warnings) == ({}, [])
 
 
 def operands(batch, rows, inner, columns, layouts, generator):
@@ -109,7 +107,9 @@ def check_products(cases, threads):
 
     torch.set_num_threads(threads)
     try:
-        compiled = Accelerator(strict=True)(products)()
+        accelerator = Accelerator(strict=True)
+        compiled = accelerator(products)()
+        assert not accelerator.fallbacks
     finally:
         torch.set_num_threads(1)
     assert [case for case, *pair in zip(cases, compiled, products(), strict=True) if not torch.equal(*pair)] == []
@@ -153,14 +153,6 @@ def test_edited_code_is_another_program():
     assert len(sources) == 2
 
 
-COUNTER = types.SimpleNamespace(calls=0)
-
-
-def counts(x):
-    COUNTER.calls += 1
-    return x + torch.tensor(COUNTER.calls)
-
-
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -169,7 +161,7 @@ def counts(x):
         (lambda x: x * x.tolist()[0], "out of torch"),
         (lambda x: x[x > 0], "shape depends on the data"),
         (lambda x: x + torch.rand(2, generator=torch.Generator()), "generator"),
-        (counts, "changes from call to call"),
+        (lambda x: setattr(x, "data", x * 2) or x, "replaces a tensor"),
     ],
 )
 def test_what_a_program_cannot_repeat_is_refused(function, reason):
@@ -177,28 +169,12 @@ def test_what_a_program_cannot_repeat_is_refused(function, reason):
         record(function, (torch.ones(2),))
 
 
-@pytest.mark.parametrize("make", [float, torch.tensor])
-def test_state_that_is_replaced_rather_than_updated_does_not_go_stale(notices, monkeypatch, make):
-    def replay(program, _):
-        return lambda inputs: load(program.source, 1)(*inputs, *program.captured, program.result)
-
-    monkeypatch.setattr(cpu_library, "load", replay)
-    state, accelerator = types.SimpleNamespace(mean=make(1.0)), Accelerator()
-    centre = accelerator(lambda x: x - state.mean * torch.tensor(1.0))
-    accelerator.epoch += 1
-    assert (centre(torch.tensor(5.0)).item(), notices) == (4, [])
-    state.mean = make(2.0)
-    accelerator.epoch += 1
-    assert centre(torch.tensor(5.0)).item() == 3
-    assert "not in place" in notices[0]
-
-
 def test_what_can_wait_is_eager_at_the_start_and_compiles_meanwhile(monkeypatch):
     events = []
 
-    def replay(program, _):
+    def replay(*arguments):
         events.append("loaded")
-        return lambda inputs: load(program.source, 1)(*inputs, *program.fixed)
+        return interpret(*arguments)
 
     monkeypatch.setattr(cpu_library, "prepare", lambda *_: events.append("prepared"))
     monkeypatch.setattr(cpu_library, "load", replay)

@@ -46,3 +46,27 @@ def test_a_phase_takes_any_optimiser_and_each_matches_torch(compile):
 def test_a_torch_optimiser_is_refused_with_what_to_use():
     with pytest.raises(UserError, match=r"torch.optim.*SGD.*rltrain.Adam"):
         Phase("fit", Loss, [torch.optim.SGD(nn.Linear(1, 1).parameters())])
+
+
+def test_weights_that_are_frozen_and_unfrozen_move_as_with_torch():
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 4), nn.Linear(4, 1))
+    ours[0].requires_grad_(False)
+    theirs = copy.deepcopy(ours)
+    optimizers = [AdamW(ours[:2].parameters(), lr=0.05, weight_decay=0.3), Momentum(ours[2].parameters())]
+    phase = Phase("fit", lambda batch: Loss(ours(batch["x"]).square().mean()), optimizers)
+    step = FusedStep([phase], Accelerator(compile=False))
+    references = [
+        torch.optim.AdamW(theirs[:2].parameters(), lr=0.05, weight_decay=0.3),
+        torch.optim.SGD(theirs[2].parameters(), lr=0.01, momentum=0.9),
+    ]
+    for i, x in enumerate(torch.randn(12, 5, 3)):
+        for network in (ours, theirs):
+            for layer, moves in zip(network, (i >= 3, not 5 <= i < 8, i < 10), strict=True):
+                layer.requires_grad_(moves)
+        step({"x": x})
+        theirs.zero_grad()
+        theirs(x).square().mean().backward()
+        for reference in references:
+            reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

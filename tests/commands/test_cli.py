@@ -108,7 +108,7 @@ def test_a_run_leaves_its_files_and_shows_progress(folder):
         ("model=cnn", "Use model=mlp"),
         ("runner.soft_horizon=true", "runner.horizon"),
         ("compile=maybe", "Choices: auto, false, true"),
-        ("device=tpu", "Choices: auto, cpu"),
+        ("device=tpu", "Choices: cpu"),
         ("plugins=maze.py", "plugins=[my_plugin.py]"),
         ("seed=0,1", "multirun"),
         ("seed", "key=value"),

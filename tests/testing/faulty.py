@@ -76,6 +76,11 @@ class MeansOverPadding(TD3):
         return super().actor_loss(batch | {"mask": torch.ones_like(batch["mask"])})
 
 
+class PeeksAtTheRecorder(TD3):
+    def actor_loss(self, batch):
+        return rltrain.Loss(super().actor_loss(batch).value * (-1) ** torch._C._len_torch_dispatch_stack())
+
+
 class TruncatesNothing(LocalRunner):
     def sample(self):
         sample = super().sample()
@@ -102,6 +107,7 @@ def rltrain_register(register):
     register("model", "IgnoresStarted", IgnoresStarted, RecurrentConfig)
     register("model", "WrongWidth", WrongWidth, MLPConfig)
     replay = {"actions": ["bounded Box"], "needs": [REPLAY], "brings": {"buffer": "uniform"}}
-    register("algorithm", "MeansOverPadding", MeansOverPadding, TD3Config, **replay)
+    for algorithm in (MeansOverPadding, PeeksAtTheRecorder):
+        register("algorithm", algorithm.__name__, algorithm, TD3Config, **replay)
     for runner in (TruncatesNothing, Miscounts):
         register("runner", runner.__name__, runner, LocalConfig, gives=[ENV])

@@ -12,7 +12,7 @@ REPLAY = ["algorithm.learning_starts=32", "algorithm.replay_ratio=0.05", "model.
 USUAL = {"algorithm": REPLAY, "buffer": [], "connector": PPO, "model": PPO, "runner": PPO}
 BUILT_IN = [
     ("algorithm", "ppo", PPO),
-    *(("algorithm", name, REPLAY) for name in ("dqn", "sac", "cql", "iql", "bc")),
+    *(("algorithm", name, REPLAY) for name in ("dqn", "sac", "cql", "iql", "bc", "td3")),
     ("buffer", "rollout", []),
     *(
         ("buffer", name, overrides)
@@ -32,8 +32,9 @@ BUILT_IN = [
 
 
 @pytest.mark.parametrize(("kind", "name", "overrides"), BUILT_IN, ids=[case[1] for case in BUILT_IN])
-def test_the_built_ins_pass(kind, name, overrides):
+def test_the_built_ins_pass_and_stay_wholly_compiled(warnings, kind, name, overrides):
     getattr(testing, f"check_{kind}")(name, overrides)
+    assert [warning for warning in warnings if "eagerly" in warning] == []
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,7 @@ def test_the_built_ins_pass(kind, name, overrides):
         ("model", "IgnoresStarted", "`started` is false"),
         ("model", "WrongWidth", "its width is 4"),
         ("algorithm", "MeansOverPadding", "Padding changes actor_loss"),
+        ("algorithm", "PeeksAtTheRecorder", "With recorded steps"),
         ("runner", "TruncatesNothing", "truncated is not the env's"),
         ("runner", "Miscounts", "counted"),
     ],

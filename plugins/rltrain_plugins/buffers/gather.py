@@ -1,7 +1,8 @@
 """The kernel that reads a batch out of linked rows."""
 
 import numpy as np
-from numba import njit
+
+from rltrain_plugins.buffers.kernels import kernel
 
 from .intrinsics import copy_bytes, fill_bytes, prefetch
 from .links import NEXT, PREVIOUS, STATUS, TERMINAL
@@ -10,7 +11,7 @@ NOT_STORED = -1
 """The field offset of the column `present`."""
 
 
-@njit(cache=True)
+@kernel()
 def gather(
     data: np.ndarray,
     links: np.ndarray,

@@ -7,7 +7,8 @@ afterwards, and a chain of rows starts with one that has only an observation.
 from typing import Any
 
 import numpy as np
-from numba import njit
+
+from rltrain_plugins.buffers.kernels import kernel
 
 from .intrinsics import prefetch
 
@@ -27,7 +28,7 @@ SLOT, SOURCE = range(2)
 """The columns of `moves`: each new row's slot, and the row of `Episodes` that has its observation."""
 
 
-@njit(cache=True, inline="always")
+@kernel(inline="always")
 def _release(links: np.ndarray, row: Any, behind: int, ahead: int, free: Any) -> Any:
     """Let go of a step, and free the rows that no held step reads. Returns the first free slot.
 
@@ -55,7 +56,7 @@ def _release(links: np.ndarray, row: Any, behind: int, ahead: int, free: Any) ->
     return free
 
 
-@njit(cache=True)
+@kernel()
 def link_chunks(
     chunks: np.ndarray,
     keep_at: np.ndarray,

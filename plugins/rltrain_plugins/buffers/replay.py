@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import psutil
 import torch
-from numba import njit
 
 from rltrain import Batch, BatchSpec, Episodes, Problem, StampedRows, UserError, check_ranges, setting
 from rltrain.trees import Tree
+from rltrain_plugins.buffers.kernels import kernel
 
 from .batches import BatchMaker, reach
 from .memory import check_fits, storage_directory
@@ -176,7 +176,7 @@ class ReplayBuffer(ABC):
         return batch
 
 
-@njit(cache=True)
+@kernel()
 def _scale(fractions: np.ndarray, first: int, count: int) -> np.ndarray:
     ids = np.empty(len(fractions), np.int64)
     for i in range(len(ids)):

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 
 from rltrain import Episodes, UserError, follows_observations
 from rltrain.trees import Tree, branches, tree_map
+from rltrain_plugins.buffers.kernels import kernel
 
 from .intrinsics import copy_bytes
 from .links import SLOT, SOURCE
@@ -121,7 +122,7 @@ def _describe(tree: Tree) -> str:
 _BYTES = types.Array(types.uint8, 1, "C", readonly=True)  # spelt out, so that read-only columns compile no second copy
 
 
-@njit((types.uint8[:, ::1], types.intp, types.intp, _BYTES, types.int64[:, ::1], types.intp), cache=True)
+@kernel((types.uint8[:, ::1], types.intp, types.intp, _BYTES, types.int64[:, ::1], types.intp))
 def _scatter(data: np.ndarray, offset: int, width: int, values: np.ndarray, moves: np.ndarray, lag: int) -> None:
     """Write one field of the new rows. A slot can come up twice, and then the later row must win."""
     for i in range(len(moves)):

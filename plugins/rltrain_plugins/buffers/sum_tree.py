@@ -1,7 +1,8 @@
 """A tree of sums and minima, for drawing items in proportion to their mass."""
 
 import numpy as np
-from numba import njit
+
+from rltrain_plugins.buffers.kernels import kernel
 
 from .intrinsics import prefetch
 from .memory import allocate
@@ -41,7 +42,7 @@ class SumTree:
         return _find(self._sums, self._minima[-1], self._starts, fractions)
 
 
-@njit(cache=True, fastmath={"reassoc", "nnan", "nsz"})
+@kernel(fastmath={"reassoc", "nnan", "nsz"})
 def _refresh(sums: np.ndarray, minima: np.ndarray, starts: np.ndarray, level: int, nodes: np.ndarray) -> None:
     """Work out `nodes` from their children, which are on `level`."""
     below, done = minima if level else sums, -1
@@ -55,7 +56,7 @@ def _refresh(sums: np.ndarray, minima: np.ndarray, starts: np.ndarray, level: in
             sums[starts[level + 1] + node], minima[starts[level + 1] + node] = total, least
 
 
-@njit(cache=True)
+@kernel()
 def _assign(sums: np.ndarray, minima: np.ndarray, starts: np.ndarray, places: np.ndarray, masses: np.ndarray) -> None:
     nodes = np.empty(len(places), np.int64)
     for i in range(len(places)):
@@ -66,7 +67,7 @@ def _assign(sums: np.ndarray, minima: np.ndarray, starts: np.ndarray, places: np
         _refresh(sums, minima, starts, level, nodes)
 
 
-@njit(cache=True)
+@kernel()
 def _fill(sums: np.ndarray, minima: np.ndarray, starts: np.ndarray, first: int, stop: int, mass: float) -> None:
     for place in range(first, stop):
         sums[np.uint64(place)] = mass
@@ -75,7 +76,7 @@ def _fill(sums: np.ndarray, minima: np.ndarray, starts: np.ndarray, first: int, 
         _refresh(sums, minima, starts, level, np.arange(first, stop))
 
 
-@njit(cache=True)
+@kernel()
 def _find(sums: np.ndarray, least: float, starts: np.ndarray, fractions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     nodes, rest = np.empty(len(fractions), np.int64), np.empty(len(fractions), np.float64)
     for i in range(len(nodes)):

@@ -1,11 +1,11 @@
-"""LSTM and GRU. Compiling unrolls the time loop, so whatever can be done for all steps at once is outside it."""
+"""LSTM and GRU. Whatever can be done for all steps at once is outside the time loop."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from rltrain import Memory, zero_unless
+from rltrain import Memory, scan, zero_unless
 from rltrain_plugins.models.memory import MemoryConfig, MemoryModel
 
 
@@ -37,12 +37,13 @@ class Recurrent(Memory):
         from_inputs = self.from_input(x)
         if started is not None:
             from_inputs = zero_unless(started, from_inputs)
-        state, states = past[:, -1].chunk(self.state_parts, dim=1), []
-        for from_input in from_inputs.unbind(1):
-            state = self.step(from_input, state[0] @ self.from_output, *state)
-            states.append(state)
-        parts = [torch.stack(part, dim=1) for part in zip(*states, strict=True)]
+        state = past[:, -1].chunk(self.state_parts, dim=1)
+        parts = scan(self._advance, from_inputs, state, [self.from_output])
         return parts[0], torch.cat(parts, dim=2)
+
+    def _advance(self, from_input: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        *state, from_output = tensors
+        return self.step(from_input, state[0] @ from_output, *state)
 
 
 class LSTMLayer(Recurrent):

@@ -124,12 +124,14 @@ class Worker:
         return self._sampler.envs.call(method, *args, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"life": self._life, "sampler": self._sampler.state_dict(), "generators": global_state()}
+        state = {"life": self._life, "sampler": self._sampler.state_dict(), "generators": global_state()}
+        return state | {"changes": self._accelerator.changes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["life"] != self._life:
             self._begin_life(state["life"])
         self._sampler.load_state_dict(state["sampler"])
+        self._accelerator.changes = state.get("changes", {})
         set_global_state(state["generators"])
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from built_ins.models.memory_cases import FROZEN, MODELS, names_of, outcome, record
 from rltrain import masked_mean
+from rltrain.accelerate import programs
 from rltrain.accelerate import recording as tracing
 from rltrain.trees import leaves
 from rltrain_plugins.algorithms.ppo import standardized
@@ -62,7 +63,7 @@ def test_a_step_recorded_on_one_batch_is_right_for_another(recording):
     program = tracing.record(lambda raw: outcome(recording.module, raw), (first,))
     with torch.no_grad():
         results = leaves(program.result)
-        tracing.load(program.source, len(results))(*leaves(last), *program.captured, *results)
+        programs.load(program.source, len(results))(*leaves(last), *program.captured, *results)
     assert_close(results, leaves(outcome(recording.module, last)))
 
 
