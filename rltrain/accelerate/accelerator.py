@@ -153,7 +153,7 @@ class _Variant:
 
     def _record(self, arguments: Tree, inputs: list[Tensor]) -> Tree:
         """An eager call. Where it can be compiled it is undone and made again, so that all calls round alike."""
-        watch = Watch(self._function, self._accelerator.device)
+        watch = Watch(self._function)
         recording = observe(self._function, self._on_device(arguments), self._accelerator.device, watch)
         reason = recording.refusal or watch.refusal(recording.reached)
         self._guards, self._holds, self._epoch = watch.guards, watch.guards.test(), -1

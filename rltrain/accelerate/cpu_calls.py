@@ -27,7 +27,7 @@ _LARGEST_KEPT = 4096  # numbers; the allocator hands out larger buffers from mem
 
 
 def split(module: str, arguments: int) -> tuple[str, str]:
-    """The C++, and Python that defines `call(*arguments)`, given the other inputs as `fixed`."""
+    """The C++, and Python that defines `call(arguments)`, given the other inputs as `fixed`."""
     tree = ast.parse(module)
     kernels = {
         ast.unparse(node.targets[0]): ast.literal_eval(node.value.args[1])
@@ -62,7 +62,7 @@ def split(module: str, arguments: int) -> tuple[str, str]:
             always.append(ast.unparse(node).replace("torch.ops.rltrain.repeat.default(", "repeat("))
     includes = dict.fromkeys(line for source in kernels.values() for line in _INCLUDE.findall(source))
     spaces = [_in_namespace(f"k{number}", source) for number, source in enumerate(kernels.values())]
-    call = "\n    ".join([f"def call({', '.join(inputs[:arguments])}):", *always, "pass"])
+    call = "\n    ".join(["def call(arguments):", f"[{', '.join(inputs[:arguments])}] = arguments", *always])
     return (
         "\n".join([HEADER, *includes, _PRELUDE, *spaces, *entries]),
         "\n".join([f"table = (address * {len(slots)})()", *once, call]),

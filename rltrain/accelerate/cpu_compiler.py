@@ -86,7 +86,7 @@ def translate(job: dict[str, Any]) -> tuple[str, str]:
     except _Written as written:
         kernels, calls = cpu_calls.split(written.args[0], job["arguments"])
         return kernels, written.args[1] + calls
-    return cpu_calls.HEADER, "def call(*arguments): pass"  # Inductor writes nothing for a program with no effect
+    return cpu_calls.HEADER, "def call(arguments): pass"  # Inductor writes nothing for a program with no effect
 
 
 def main() -> None:

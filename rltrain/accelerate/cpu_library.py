@@ -42,7 +42,7 @@ def load(program: Program, arguments: list[Tensor]) -> Call:
 
     call = _open(whole, program.fixed, repeat)
     steps = {job["source"]: _open(job, [], None) for job in loops}
-    return lambda inputs: call(*inputs)
+    return call
 
 
 def prepare(program: Program, arguments: list[Tensor]) -> None:
@@ -70,7 +70,7 @@ def _jobs(program: Program, arguments: list[Tensor]) -> list[Job]:
     return [*loops, job(program.source, arguments, program.fixed, len(leaves(program.result)))]
 
 
-def _open(job: Job, fixed: list[Tensor], repeat: Callable[..., Any] | None) -> Callable[..., None]:
+def _open(job: Job, fixed: list[Tensor], repeat: Callable[..., Any] | None) -> Call:
     calls = _provide(job)
     library, guards = ctypes.CDLL(str(_path(job))), torch._C._dynamo.guards
 

@@ -35,6 +35,9 @@ class Products(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is aten.sum.dim_IntList and args[1] == [0] and args[0].ndim == 2 and (rows := _block(len(args[0]))):
             return func(args[0].unflatten(0, (-1, rows)).sum(1), *args[1:], **(kwargs or {}))  # a bias's gradient
+        if func is aten.scatter_add.default and _picks_one_of_few(*args):
+            zeros, _, index, values = args  # the gradient of a chosen action's entry, which would be a call of its own
+            return zeros + torch.where(index == torch.arange(zeros.shape[-1]), values, 0)
         if func not in PRODUCTS or kwargs or args[0].dtype not in (torch.float32, torch.bfloat16):
             return func(*args, **(kwargs or {}))
         *bias, left, right = args
@@ -42,6 +45,11 @@ class Products(TorchFunctionMode):
             return func(*args)
         generates = self._generates and left.dtype == torch.float32
         return _product(left, right, *bias, generates=generates).contiguous()  # as the recorded views of it assume
+
+
+def _picks_one_of_few(target: Tensor, axis: int, index: Tensor, values: Tensor) -> bool:
+    one_in_each_row = index.shape == values.shape == (*target.shape[:-1], 1)
+    return one_in_each_row and axis in (-1, target.ndim - 1) and target.shape[-1] <= 32 and target.is_floating_point()
 
 
 def _product(left: Tensor, right: Tensor, *bias: Tensor, generates: bool) -> Tensor:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
 from rltrain.accelerate.purity import ATOMS
 
 MISSING: Any = object()
@@ -116,7 +114,7 @@ def _identical(now: Iterable[Any], then: list[Any]) -> bool:
 
 def _joined(guards: Sequence[Guard]) -> Callable[[], bool]:
     """Written out as source, a test takes about 15 ns."""
-    names: dict[str, Any] = {"same": _same, "identical": _identical, "MISSING": MISSING, "torch": torch}
+    names: dict[str, Any] = {"same": _same, "identical": _identical, "MISSING": MISSING}
 
     def name(value: Any) -> str:
         if value is None or type(value) is bool:

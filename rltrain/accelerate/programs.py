@@ -61,15 +61,15 @@ def interpret(program: Program, arguments: list[Tensor]) -> Call:
 
 
 def repeat(
-    source: str, times: int, read: list[Tensor], written: list[Tensor], run: Callable[..., object] | None = None
+    source: str, times: int, read: list[Tensor], written: list[Tensor], call: Call | None = None
 ) -> list[Tensor]:
     """Copies of `written`, after a program has updated them so many times. Compilers see it as one operator."""
     if isinstance(written[0], FakeTensor):
         return torch.ops.rltrain.repeat(source, times, read, written)
     written = [tensor.clone(memory_format=torch.contiguous_format) for tensor in written]
-    run, tensors = run or load(source, 0), [*map(Tensor.contiguous, read), *written]
+    call, tensors = call or (lambda tensors: load(source, 0)(*tensors)), [*map(Tensor.contiguous, read), *written]
     for _ in range(times):
-        run(*tensors)
+        call(tensors)
     return written
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from rltrain.accelerate import purity
 from rltrain.accelerate.guards import MISSING, Guards, Site
@@ -31,6 +32,22 @@ _WRAPPERS = {
 _UNKNOWN: Any = object()
 
 
+class Hookless:
+    """True while these layers and weights have no hooks. They are looked at only when some hook has been made."""
+
+    def __init__(self) -> None:
+        self.tables: dict[int, dict[Any, Any]] = {}
+        self.weights: list[Tensor] = []
+        self._made = -1
+
+    def __bool__(self) -> bool:
+        if self._made != RemovableHandle.next_id:
+            if any(self.tables.values()) or any(weight._backward_hooks for weight in self.weights):
+                return False
+            self._made = RemovableHandle.next_id
+        return True
+
+
 class Reach:
     def __init__(self) -> None:
         self.guards = Guards()
@@ -42,7 +59,7 @@ class Reach:
         # Where an attribute is read from a value with no name, any object that was handed around may be meant.
         self._handed_around: list[Any] = []
         self._loose_names: dict[tuple[str, bool], Site] = {}
-        self._hooks: list[dict[Any, Any]] = []
+        self.hookless = Hookless()
 
     def lasts(self, value: Any) -> bool:
         return id(value) in self._lasting or isinstance(value, type | types.ModuleType)
@@ -80,15 +97,12 @@ class Reach:
     def called(self, module: nn.Module, site: Site) -> None:
         """What `nn.Module.__call__` reads."""
         self.follow(module, ["forward"], site)
-        tables = [vars(module)[name] for name in _HOOKS]
-        tables += [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS if not self._hooks]
-        for table in tables:
-            if table:
-                self.use(table, site)
-            elif (id(table), False) not in self._used:
-                self._used.add((id(table), False))
-                self._hooks.append(table)
-                self.guards.add("hooks", site._replace(name="a layer's hooks"), "not any({0})", self._hooks)
+        for name in _HOOKS:
+            for table in (vars(module)[name], getattr(nn.modules.module, f"_global{name}")):
+                if table:
+                    self.use(table, site)
+                else:
+                    self.hookless.tables[id(table)] = table
 
     def use(self, value: Any, site: Site) -> None:
         """A lasting value goes where it cannot be followed by name: into a call, a loop or an operator."""

@@ -34,11 +34,17 @@ def unwatched(function: Function) -> Function:
     return function
 
 
+def _handles_a_signal(frame: types.FrameType) -> bool:
+    """A handler is given the frame that it has interrupted."""
+    given = [item for value in frame.f_locals.values() for item in (value if type(value) is tuple else [value])]
+    return any(item is frame.f_back for item in given)
+
+
 class Watch:
     """A context manager for one call of `function`."""
 
-    def __init__(self, function: Callable[..., Any], device: torch.device) -> None:
-        self._reach, self._device = Reach(), device
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._reach = Reach()
         self.guards = self._reach.guards
         self._site = Site("torch's settings", __file__, 0, False)
         self._reach.use(function, self._site)
@@ -49,13 +55,16 @@ class Watch:
         self._mute: types.FrameType | None = None
 
     def __enter__(self) -> None:
-        self._earlier = sys.gettrace()
+        self._earlier, self._collects = sys.gettrace(), gc.isenabled()
+        gc.disable()  # other objects' finalizers would count as part of the call
         sys._getframe().f_trace_opcodes = True  # Python 3.12 traces no instruction unless this came first
         sys.settrace(self._on_call)
 
     @unwatched
     def __exit__(self, *_: object) -> None:
         sys.settrace(self._earlier)
+        if self._collects:
+            gc.enable()
         for names, name in self._shadowed:
             del names[name]
         self._skipped.clear()
@@ -72,11 +81,12 @@ class Watch:
             if isinstance(tensor, nn.Parameter) or tensor.requires_grad:
                 site = site._replace(name=f"{site.name}.requires_grad")
                 self.guards.value((id(tensor), 1), site, "{1}.requires_grad", [tensor], tensor.requires_grad)
-            if tensor.requires_grad:
-                self.guards.value((id(tensor), 2), site, "{1}._backward_hooks", [tensor], tensor._backward_hooks)
-        self.guards.value("dtype", self._site, "torch.get_default_dtype()", [], torch.get_default_dtype())
-        self.guards.add("autocast", self._site, "not torch.is_autocast_enabled({0})", self._device.type)
-        if torch.is_autocast_enabled(self._device.type):
+            if tensor.requires_grad and not tensor._backward_hooks:
+                self._reach.hookless.weights.append(tensor)
+        self.guards.add("hooks", self._site._replace(name="a hook"), "{0}", self._reach.hookless)
+        self.guards.value("dtype", self._site, "{1}()", [torch.get_default_dtype], torch.get_default_dtype())
+        self.guards.add("autocast", self._site, "not {0}()", torch._C._is_any_autocast_enabled)
+        if torch._C._is_any_autocast_enabled():
             return "it is called under torch.autocast. Pass precision=bf16, or move that inside the loss."
         if unexplained and not self._reach.refusal:
             return "it reads a tensor by a way that cannot be followed. Keep that tensor in a buffer."
@@ -87,7 +97,8 @@ class Watch:
             return None
         code, module = frame.f_code, frame.f_globals.get("__name__") or ""
         frame.f_trace_lines = False
-        if code.co_name == "__torch_dispatch__" or module.startswith(_SILENT_MODULES) or code in _unwatched:
+        silent = code.co_name == "__torch_dispatch__" or module.startswith(_SILENT_MODULES) or code in _unwatched
+        if silent or (module not in _PLAIN_MODULES and _handles_a_signal(frame)):
             self._mute = frame
             return self._unmute
         if module in _PLAIN_MODULES or module == __name__:

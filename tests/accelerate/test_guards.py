@@ -4,10 +4,12 @@ import collections
 import dataclasses
 import enum
 import functools
+import gc
 import itertools
 import math
 import os
 import random
+import signal
 import sys
 import time
 import types
@@ -21,7 +23,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from rltrain import Accelerator, Adam, Loss, Phase, UserError
-from rltrain.accelerate import FusedStep
+from rltrain.accelerate import FusedStep, purity
 
 
 class Level(enum.Enum):
@@ -354,3 +356,29 @@ def test_a_debugger_gets_its_hook_back_and_an_error_passes_through():
         assert (sys.gettrace(), "getattr" in globals()) == (hook, False)
     finally:
         sys.settrace(before)
+
+
+def test_a_signal_or_a_finalizer_in_mid_call_is_no_part_of_it(monkeypatch):
+    seen = []
+
+    class Garbage:
+        def __del__(self):
+            seen.append("finalized")
+
+    def function(x):
+        signal.raise_signal(signal.SIGTERM)
+        return x + len([[] for _ in range(3000)])
+
+    monkeypatch.setattr(purity, "is_pure", lambda _: True)
+    accelerator = Accelerator(strict=True)
+    accelerator.interpret = True
+    before = signal.signal(signal.SIGTERM, lambda *_: seen.append("signalled"))
+    try:
+        gc.collect()
+        garbage = Garbage()
+        garbage.itself = garbage
+        del garbage
+        assert accelerator(function)(torch.zeros(1)).item() == 3000
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert "signalled" in seen
