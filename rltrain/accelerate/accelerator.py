@@ -3,7 +3,6 @@
 import collections
 import functools
 import logging
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +21,6 @@ from rltrain.trees import Tree, leaves, tree_map
 log = logging.getLogger("rltrain")
 Builder = Callable[[Program, list[Tensor]], Call]
 
-_LAYOUT = operator.attrgetter("shape", "dtype")
 _MOST_CHANGES = 3  # of one value, each of which may cost a compile
 _KEEP_IN_A_TENSOR = "To compile it, keep that value in a buffer (register_buffer), and update it in place."
 
@@ -104,26 +102,30 @@ class Compiled:
         self._variants: dict[Any, _Variant] = {}
 
     def __call__(self, *arguments: Tree) -> Tree:
-        inputs = list(map(Tensor.contiguous, leaves(arguments)))
         # Compiled code checks nothing, so whatever decides how it reads its inputs is part of the key.
-        key = (self._accelerator.compile, _structure(arguments), *map(_LAYOUT, inputs))
+        inputs: list[Tensor] = []
+        layout: list[Any] = [self._accelerator.compile]
+        _describe(arguments, inputs, layout)
+        key = tuple(layout)
         variant = self._variants.get(key)
         if variant is None:
             variant = self._variants[key] = self._new_variant(bound=False)
-        return tree_map(torch.clone, variant.call(arguments, inputs))
+        return tree_map(Tensor.clone, variant.call(arguments, inputs))
 
     def bind(self, *arguments: Tree) -> Callable[[], Tree]:
         """A call with these same contiguous tensors every time, which spares most checks. It may reuse its result."""
         return functools.partial(self._new_variant(bound=True).call, arguments, leaves(arguments))
 
 
-def _structure(tree: Tree) -> tuple[Any, ...]:
-    keys, values = (tuple(tree), tree.values()) if isinstance(tree, dict) else (len(tree), tree)
-    return keys, *[
-        (i, _structure(value))
-        for i, value in enumerate(values)
-        if type(value) is not Tensor and isinstance(value, dict | tuple)
-    ]
+def _describe(tree: Tree, inputs: list[Tensor], layout: list[Any]) -> None:
+    named = isinstance(tree, dict)
+    layout.append(tuple(tree) if named else len(tree))
+    for value in tree.values() if named else tree:
+        if type(value) is Tensor or not isinstance(value, dict | tuple):
+            inputs.append(value.contiguous())
+            layout += value.shape, value.dtype
+        else:
+            _describe(value, inputs, layout)
 
 
 class _Variant:

@@ -1,12 +1,13 @@
 """Turns the module that Inductor writes into one C++ file of kernels, and a few lines of Python that call them.
 
 Inductor's own C++ wrapper takes twice as long to build as the kernels, and its Python one allocates every buffer and
-checks every argument at each call. Here small buffers are made once, and a kernel reads a table of addresses.
+checks every argument at each call. Here all buffers are laid out once, and a kernel reads a table of addresses.
 """
 
 import ast
-import math
 import re
+
+import torch
 
 HEADER = """#include <torch/csrc/inductor/cpp_prefix.h>
 #include <c10/util/Unroll.h>
@@ -23,7 +24,7 @@ static thread_local std::string failure;
 #define TRY(...) try { __VA_ARGS__; return nullptr; } catch (std::exception& e) { return (failure = e.what()).c_str(); }
 """
 _INCLUDE = re.compile(r"^\s*#include .*$", re.MULTILINE)
-_LARGEST_KEPT = 4096  # numbers; the allocator hands out larger buffers from memory that is still in the cache
+_ALIGNMENT = 64  # bytes
 
 
 def split(module: str, arguments: int) -> tuple[str, str]:
@@ -41,6 +42,7 @@ def split(module: str, arguments: int) -> tuple[str, str]:
     inputs = re.findall(r"arg\w+", ast.unparse(unpacking).partition("=")[0])
     lasting, slots = set(inputs[arguments:]), dict[str, int]()
     once, always, entries = [f"[{', '.join(inputs[arguments:])}] = fixed"], [], list[str]()
+    places, size = _lay_out(body)
     for node in body:
         value = getattr(node, "value", None)
         if isinstance(node, ast.Delete):
@@ -55,6 +57,9 @@ def split(module: str, arguments: int) -> tuple[str, str]:
             entries.append(f"ENTRY {entry}(void** table) {{ TRY({space}::kernel({addresses})) }}")
             once.append(f"{entry} = entry({entry!r})")
             always.append(f"if failure := {entry}(table): raise RuntimeError(failure.decode())")
+        elif isinstance(node, ast.Assign) and (name := ast.unparse(node.targets[0])) in places:
+            lasting.add(name)
+            once.append(ast.unparse(node).replace("empty_strided_cpu(", f"placed(memory[{places[name]}], "))
         elif isinstance(node, ast.Assign) and _lasts(node.value, lasting):
             lasting.add(ast.unparse(node.targets[0]))
             once.append(ast.unparse(node))
@@ -65,7 +70,7 @@ def split(module: str, arguments: int) -> tuple[str, str]:
     call = "\n    ".join(["def call(arguments):", f"[{', '.join(inputs[:arguments])}] = arguments", *always])
     return (
         "\n".join([HEADER, *includes, _PRELUDE, *spaces, *entries]),
-        "\n".join([f"table = (address * {len(slots)})()", *once, call]),
+        "\n".join([f"table, memory = (address * {len(slots)})(), torch.UntypedStorage({size})", *once, call]),
     )
 
 
@@ -73,10 +78,39 @@ def _callee(call: ast.Call) -> str:
     return ast.unparse(call.func)
 
 
+def _lay_out(body: list[ast.stmt]) -> tuple[dict[str, str], int]:
+    """A slice of one block for each buffer, and its size. Buffers that are not needed at once share memory."""
+    roots: dict[str, set[str]] = {}
+    sizes, first, last = dict[str, int](), dict[str, int](), dict[str, int]()
+    for i, node in enumerate(node for node in body if not isinstance(node, ast.Delete)):
+        used = {root for name in ast.walk(node) if isinstance(name, ast.Name) for root in roots.get(name.id, ())}
+        last |= dict.fromkeys(used, i)
+        if not isinstance(node, ast.Assign):
+            continue
+        name = ast.unparse(node.targets[0])
+        roots[name] = used if _may_be_a_view(node.value) else set()
+        if isinstance(node.value, ast.Call) and _callee(node.value) == "empty_strided_cpu":
+            shape, strides, dtype = eval(ast.unparse(ast.Tuple(node.value.args)), {"torch": torch})
+            count = 1 + sum(max(0, length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+            sizes[name] = -(-count * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+            roots[name], first[name], last[name] = {name}, i, i
+    starts: dict[str, int] = {}
+    for name, size in sizes.items():
+        start = 0
+        for other in sorted((other for other in starts if last[other] >= first[name]), key=starts.__getitem__):
+            if starts[other] < start + size:
+                start = max(start, starts[other] + sizes[other])
+        starts[name] = start
+    ends = {name: starts[name] + sizes[name] for name in sizes}
+    return {name: f"{starts[name]}:{ends[name]}" for name in sizes}, max(ends.values(), default=0)
+
+
+def _may_be_a_view(value: ast.expr) -> bool:
+    return not (isinstance(value, ast.Call) and re.search("convolution|_linear_pointwise|rltrain", _callee(value)))
+
+
 def _lasts(value: ast.expr, lasting: set[str]) -> bool:
     """Whether this is the same memory at every call."""
-    if isinstance(value, ast.Call) and _callee(value) == "empty_strided_cpu":
-        return math.prod(ast.literal_eval(value.args[0])) <= _LARGEST_KEPT
     if isinstance(value, ast.Call) and _callee(value) == "reinterpret_tensor":
         return _lasts(value.args[0], lasting)
     return isinstance(value, ast.Name) and value.id in lasting

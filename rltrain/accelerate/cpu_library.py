@@ -87,7 +87,7 @@ def _open(job: Job, fixed: list[Tensor], repeat: Callable[..., Any] | None) -> C
         "repeat": repeat,
         "aten": torch.ops.aten,
         "extern_kernels": torch,
-        "empty_strided_cpu": guards._empty_strided_cpu,  # type: ignore[attr-defined]
+        "placed": lambda memory, shape, strides, dtype: torch.empty(0, dtype=dtype).set_(memory, 0, shape, strides),
         "reinterpret_tensor": guards._reinterpret_tensor,  # type: ignore[attr-defined]
     }
     exec(calls, names)

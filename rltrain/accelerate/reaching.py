@@ -60,6 +60,7 @@ class Reach:
         self._handed_around: list[Any] = []
         self._loose_names: dict[tuple[str, bool], Site] = {}
         self.hookless = Hookless()
+        self.resting: set[int] = set()
 
     def lasts(self, value: Any) -> bool:
         return id(value) in self._lasting or isinstance(value, type | types.ModuleType)
@@ -184,7 +185,7 @@ class Reach:
         return _UNKNOWN
 
     def _attribute(self, holder: Any, name: str, site: Site) -> Any:
-        lasts = self.lasts(holder)
+        lasts = self.lasts(holder) and not (name == "training" and id(holder) in self.resting)
         if isinstance(holder, types.ModuleType):
             if purity.is_library(holder.__name__) and not holder.__name__.startswith("torch.backends"):
                 return self.keep(getattr(holder, name, MISSING))

@@ -75,7 +75,8 @@ class FusedStep:
     def __call__(self, batch: Batch) -> Tensor | None:
         self._before()
         self.calls += 1
-        return self._by_call[self.calls % self._period](batch).get("priority")
+        result = self._by_call[self.calls % self._period](batch)
+        return None if type(result) is tuple else result
 
     def measure(self, raw: Batch) -> dict[str, float]:
         """Every phase's loss and metrics on a batch, without learning from it."""
@@ -123,9 +124,9 @@ class FusedStep:
             self._totals[phase.name].names = metrics["names"]
             self._totals[phase.name].table.copy_(metrics["table"])
 
-    def _run(self, due: tuple[int, ...], raw: Batch) -> dict[str, Tensor]:
+    def _run(self, due: tuple[int, ...], raw: Batch) -> Tensor | tuple[()]:
         batch = self._prepare(raw)
-        result = {}
+        result: Tensor | tuple[()] = ()
         for phase in (self.phases[i] for i in due):
             with torch.enable_grad(), self._training():
                 loss = phase.loss(batch)
@@ -142,7 +143,7 @@ class FusedStep:
                 if phase.then:
                     phase.then()
                 if loss.priority is not None:
-                    result["priority"] = self._finish_priority(loss.priority.detach(), raw)
+                    result = self._finish_priority(loss.priority.detach(), raw)
         return result
 
 

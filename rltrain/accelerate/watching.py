@@ -34,6 +34,10 @@ def unwatched(function: Function) -> Function:
     return function
 
 
+def resting(layers: Sequence[nn.Module]) -> None:
+    """Declares that these layers are in eval mode before and after every call, so that their mode needs no guard."""
+
+
 def _handles_a_signal(frame: types.FrameType) -> bool:
     """A handler is given the frame that it has interrupted."""
     given = [item for value in frame.f_locals.values() for item in (value if type(value) is tuple else [value])]
@@ -110,6 +114,8 @@ class Watch:
             return None
         by_plugin = not purity.is_library(module) and self._is_plugin_code(frame)
         site = Site(code.co_name, code.co_filename, code.co_firstlineno, by_plugin)
+        if code is resting.__code__:
+            self._reach.resting |= set(map(id, first or ()))
         if module == "torch.nn.modules.module" and code.co_name in _MODULE_PLUMBING:
             if code.co_name == "_call_impl" and self._reach.lasts(first):
                 self._reach.called(first, site)  # type: ignore[arg-type]

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from rltrain.accelerate.watching import resting
+
 
 class Modes:
     """Layers rest in eval mode, where `eval()` would change nothing. So their `train` and `eval` also report here."""
@@ -30,9 +32,9 @@ class Modes:
     @contextlib.contextmanager
     def learning(self) -> Iterator[None]:
         """Training mode, for dropout and batch norm. It holds only inside a loss, and never for target networks."""
+        resting(self._training)
         for layer in self._training:
-            if not layer.training:
-                vars(layer)["training"] = True  # `train()` would take a tenth of an eager update
+            vars(layer)["training"] = True  # `train()` would take a tenth of an eager update
         try:
             with self.unheard():
                 yield
