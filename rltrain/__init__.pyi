@@ -51,6 +51,7 @@ from .support.fields import setting as setting
 from .support.imports import import_module as import_module
 from .support.imports import import_object as import_object
 from .support.moments import Moments as Moments
+from .support.secrets import secret_spans as secret_spans
 from .support.seeding import derive_seed as derive_seed
 from .support.seeding import global_generators as global_generators
 from .support.seeding import global_state as global_state

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import logging
@@ -39,6 +40,19 @@ def interpreted(monkeypatch):
     """Compiled runs on the CPU take their records and guards as usual, and need no compiler."""
     monkeypatch.setattr(cpu_library, "load", programs.interpret)
     monkeypatch.setattr(cpu_library, "prepare", programs.interpret)
+
+
+@pytest.fixture
+def stranger(tmp_path, monkeypatch):
+    """A block in which somebody else is at work, with a signing key of their own."""
+
+    @contextlib.contextmanager
+    def block():
+        with monkeypatch.context() as patch:
+            patch.setattr("platformdirs.user_data_dir", lambda _: str(tmp_path / "their data"))
+            yield
+
+    return block
 
 
 @pytest.fixture

@@ -122,5 +122,5 @@ def _provide(job: Job) -> str:
         failure = cpu_service.build(library, job)
         if (calls := cpu_cache.calls_of(library)) is not None:
             return calls
-        library.with_suffix(".log").write_text(str(failure))
+        library.with_suffix(".log").write_text(str(failure), "utf-8")
         raise CompileError(f"its output is in {library.with_suffix('.log')}.")

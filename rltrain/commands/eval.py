@@ -7,7 +7,9 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rltrain.commands.options import add_trust
 from rltrain.errors import UserError
+from rltrain.persistence.trust import trusting
 
 if TYPE_CHECKING:
     from rltrain.config.schema import Config
@@ -25,7 +27,13 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--video", type=Path, nargs="?", const=True, metavar="FILE", help="default: RUN/video.mp4")
     parser.add_argument("--video-episodes", type=int, default=1, metavar="N", help="default: %(default)s")
     parser.add_argument("--fps", type=float, help="of the video (default: 30, or 2 where agents take turns)")
+    add_trust(parser)
     options = parser.parse_intermixed_args(arguments)
+    with trusting(options.trust):
+        _evaluate(options)
+
+
+def _evaluate(options: argparse.Namespace) -> None:
     if isinstance(options.video, Path) and (options.video.suffix != ".mp4" or not options.video.parent.is_dir()):
         raise UserError(f"--video {options.video} must be a .mp4 file in a folder that exists. Overrides go before it.")
     if options.video_episodes < 1 or not (options.fps is None or options.fps > 0):

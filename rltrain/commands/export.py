@@ -4,7 +4,9 @@ import argparse
 import re
 from pathlib import Path
 
+from rltrain.commands.options import add_trust
 from rltrain.errors import UserError, unknown
+from rltrain.persistence.trust import trusting
 
 
 def main(arguments: list[str]) -> None:
@@ -12,15 +14,23 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="the run's folder, or its best.zip or a checkpoint")
     parser.add_argument("--policy", help="of several policies, only this one")
     parser.add_argument("--output", type=Path, help="the file (default: RUN/policy.onnx, or policy-NAME.onnx for each)")
-    options = parser.parse_args(arguments)
+    add_trust(parser)
+    options = parser.parse_intermixed_args(arguments)
+    with trusting(options.trust):
+        _export(options)
+
+
+def _export(options: argparse.Namespace) -> None:
     if options.output and (options.output.suffix != ".onnx" or not options.output.parent.is_dir()):
         raise UserError(f"--output {options.output} must be a .onnx file in a folder that exists.")
 
-    from rltrain.persistence.saved_run import SavedRun
+    from rltrain.accelerate import Accelerator
+    from rltrain.persistence.policy_file import PolicyFile, run_directory
     from rltrain.serving.onnx_file import export
 
-    run = SavedRun(options.run)
-    names = [name for name, module in run.modules.items() if module.algorithm.learns]  # random play has no network
+    saved = PolicyFile(options.run)
+    modules = saved.modules(Accelerator(compile=False))
+    names = [name for name, module in modules.items() if module.algorithm.learns]  # random play has no network
     if options.policy is not None and options.policy not in names:
         raise unknown("policy", options.policy, names)
     if options.output and len(names) > 1 and options.policy is None:
@@ -28,9 +38,9 @@ def main(arguments: list[str]) -> None:
     stem = options.run.stem if options.run.is_file() else "policy"
     for name, suffix in _suffixes(names).items():
         if options.policy in (None, name):
-            path = options.output or run.directory / f"{stem}{suffix}.onnx"
-            agents = [agent for agent, policy in run.lineup.seatings[0].items() if policy == name]
-            session = export(run.modules[name], path, agents)
+            path = options.output or run_directory(saved.path) / f"{stem}{suffix}.onnx"
+            agents = [agent for agent, policy in saved.policy_of.items() if policy == name]
+            session = export(modules[name], path, agents)
             print(f"Saved in {path}" + ("" if None in agents else f", for {', '.join(map(str, agents))}"))
             for direction, entries in (("in", session.get_inputs()), ("out", session.get_outputs())):
                 for entry in entries:

@@ -7,7 +7,6 @@ from typing import Any
 
 from rltrain.commands import COMMANDS
 from rltrain.config import compose, typed
-from rltrain.config.keys import prefix_of
 from rltrain.config.registry import LIST_KINDS, SINGLE_KINDS
 from rltrain.config.schema import Settings
 
@@ -38,7 +37,7 @@ def main(overrides: list[str]) -> None:
         print("\nSome defaults change with the env and the budget. A run's config.yaml shows what was chosen.")
     for part in config.parts if config else ():
         print(f"\n{part}")
-        _describe(part.config, prefix_of(part.plugin), part.config)
+        _describe(part.config, part.plugin.prefix, part.config)
 
 
 def _describe(config: Any, prefix: str, schema: Any) -> None:

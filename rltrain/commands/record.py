@@ -3,7 +3,9 @@
 import argparse
 from pathlib import Path
 
+from rltrain.commands.options import add_trust
 from rltrain.errors import UserError
+from rltrain.persistence.trust import trusting
 
 
 def main(arguments: list[str]) -> None:
@@ -18,7 +20,13 @@ def main(arguments: list[str]) -> None:
     target.add_argument("--output", type=Path, help="a new folder (default: the next free RUN/datasets/ACTIONS-vN)")
     target.add_argument("--id", help="a new id among Minari's local datasets, such as pendulum/expert-v0")
     parser.set_defaults(actions="greedy")
+    add_trust(parser)
     options = parser.parse_intermixed_args(arguments)
+    with trusting(options.trust):
+        _record(options)
+
+
+def _record(options: argparse.Namespace) -> None:
     if options.episodes < 1:
         raise UserError(f"--episodes {options.episodes} would record nothing. Pass 1 or more.")
 

@@ -22,6 +22,7 @@ def main(arguments: list[str]) -> None:
     from rltrain.support import files
     from rltrain.sweeps.folder import SweepFolder
 
+    files.check_replaceable(output, b"<title>rltrain")
     runs, sweep = read_runs(options.paths), SweepFolder(options.paths[0])
     objective = options.objective
     if not objective and sweep.exists():

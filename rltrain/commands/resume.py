@@ -3,37 +3,49 @@
 import argparse
 import contextlib
 import dataclasses
+import sys
 from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from rltrain.commands.options import add_trust
 from rltrain.config import compose
 from rltrain.config.overriding import check_resumable
 from rltrain.errors import UserError
 from rltrain.persistence.layout import CONFIG_FILE
+from rltrain.persistence.trust import trusting
 from rltrain.sweeps.folder import SweepFolder
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="rltrain resume", description=__doc__)
-    parser.add_argument("run", metavar="RUN_OR_SWEEP")
+    parser.add_argument("run", metavar="RUN_OR_SWEEP", help="or one of a run's checkpoints")
     parser.add_argument("overrides", nargs="*", help="such as stop.env_steps=1000000")
-    options = parser.parse_args(arguments)
+    parser.add_argument("--drop-callbacks", action="store_true", help="go on without those that were given in Python")
+    add_trust(parser)
+    options = parser.parse_intermixed_args(arguments)
+    with trusting(options.trust):
+        _resume(options)
+
+
+def _resume(options: argparse.Namespace) -> None:
+    # Loggers record the command line.
+    sys.argv[1:], overrides = ([*map(compose.without_secrets, lines)] for lines in (sys.argv[1:], options.overrides))
     sweep = SweepFolder(Path(options.run))
     if sweep.exists():
-        _resume_sweep(sweep, options.overrides)
+        _resume_sweep(sweep, overrides)
         return
 
     from rltrain.training.launch import resume
 
-    print(resume(options.run, options.overrides))
+    print(resume(options.run, overrides, drop_callbacks=options.drop_callbacks))
 
 
 def _resume_sweep(sweep: SweepFolder, overrides: list[str]) -> None:
     """Launch it again as it was launched. Each job finds its own run, and does what is left of it."""
     from rltrain.commands import train
 
-    plan, changes = sweep.read_plan(), []
+    plan, changes = sweep.admitted_plan(), []
     for override in map(compose.parse, overrides):
         line = str(override.input_line)
         if override.is_hydra_override():
@@ -62,8 +74,7 @@ def _check(sweep: SweepFolder, changes: list[str]) -> None:
 
     from rltrain.persistence.saved_run import SavedRun
 
-    check_resumable(changes, sweep.path / "JOB")
     runs = [sweep.path / job.folder for job in sweep.jobs() if (sweep.path / job.folder / CONFIG_FILE).exists()]
     if not runs:
         raise UserError(f"No job of {sweep.path} has started, so launch a new sweep with these settings.")
-    SavedRun(runs[0], changes)
+    check_resumable(changes, SavedRun(runs[0], changes).config, sweep.path / "JOB")

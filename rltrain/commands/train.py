@@ -1,6 +1,8 @@
 """`rltrain [overrides]`, as one Hydra job or a sweep of them."""
 
 import contextlib
+import functools
+import operator
 import os
 import platform
 import sys
@@ -12,10 +14,11 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from rltrain.config import compose, typed
+from rltrain.config import compose, references, typed
 from rltrain.config.registry import CONF, LIST_KINDS, SINGLE_KINDS
+from rltrain.persistence.trust import is_given, trusting
 from rltrain.support.console import show_notices
 from rltrain.sweeps import backends, launching
 from rltrain.sweeps.folder import Plan, SweepFolder
@@ -25,11 +28,13 @@ _begin_sweep: ContextVar[Callable[[DictConfig], None]] = ContextVar("begin_sweep
 
 
 def main(arguments: list[str], resumed: Plan | None = None) -> None:
+    trust = "--trust" in arguments or is_given()
+    arguments = [compose.without_secrets(item) for item in arguments if item != "--trust"]
     overrides = [item for item in arguments if item.startswith("~") or ("=" in item and not item.startswith("-"))]
     flags = [item for item in arguments if item not in overrides]
     registry = compose.prepare(overrides)
     backends.require_extras(overrides)
-    task, stand_ins = _Task(), _first_choices(overrides)
+    task, stand_ins = _Task(trust), _first_choices(overrides)
     sys.argv[1:] = [*stand_ins, *overrides, f"++hydra.callbacks.rltrain._target_={__name__}.SweepStart", *flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and rltrain decides what gets a traceback
     with compose.short_errors(registry), contextlib.ExitStack() as stack:
@@ -39,6 +44,7 @@ def main(arguments: list[str], resumed: Plan | None = None) -> None:
 
         def begin_sweep(config: DictConfig) -> None:
             del config.hydra.overrides.task[: len(stand_ins)]
+            _conceal(config)
             task.sweep = stack.enter_context(launching.launched(config, arguments, resumed))
 
         _begin_sweep.set(begin_sweep)
@@ -49,6 +55,13 @@ def main(arguments: list[str], resumed: Plan | None = None) -> None:
         else:
             return
         raise error
+
+
+def _conceal(config: DictConfig) -> None:
+    """Hydra saves this config as it is, and a YAML file may have typed a secret out. Each job composes its own."""
+    for path, text in references.strings(OmegaConf.to_container(config)):
+        if path[0] != "hydra" and (safe := references.concealed(path, text)) != text:
+            functools.reduce(operator.getitem, path[:-1], config)[path[-1]] = safe
 
 
 def _first_choices(overrides: list[str]) -> list[str]:
@@ -78,7 +91,8 @@ class SweepStart(Callback):
 class _Task:
     """What Hydra calls for each job. Launchers pickle it for their workers."""
 
-    def __init__(self) -> None:
+    def __init__(self, trust: bool) -> None:
+        self._trust = trust
         self.sweep: SweepFolder | None = None
         self._launcher = (os.getpid(), platform.node())
 
@@ -88,10 +102,11 @@ class _Task:
         if runtime.cwd not in sys.path:
             sys.path.append(runtime.cwd)  # `module:Name` must not depend on hydra.job.chdir
         try:
-            if self.sweep:
-                return run_job(composed, self.sweep, in_worker=self._launcher != (os.getpid(), platform.node()))
-            _train_alone(composed, Path(runtime.output_dir))
-            return None
+            with trusting(self._trust):
+                if self.sweep:
+                    return run_job(composed, self.sweep, in_worker=self._launcher != (os.getpid(), platform.node()))
+                _train_alone(composed, Path(runtime.output_dir))
+                return None
         finally:
             with contextlib.suppress(OSError):
                 Path(runtime.output_dir).rmdir()  # Hydra made it; a run that was refused leaves it empty
@@ -103,6 +118,6 @@ def _train_alone(composed: DictConfig, directory: Path) -> None:
 
         from rltrain.training import launch
 
-        print(launch.start(config, directory, overrides=list(HydraConfig.get().overrides.task)))
+        print(launch.start(config, directory, overrides=compose.task_overrides(HydraConfig.get())))
     except Exception as error:
         raise _PastHydra(error) from None

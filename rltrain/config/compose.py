@@ -1,19 +1,20 @@
 """From command-line overrides to a composed Hydra config, with short errors."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rltrain.config import source
+from rltrain.config import references, source
 from rltrain.config.registry import CONF, LIST_KINDS, SINGLE_KINDS, Registry
 from rltrain.errors import UserError, unknown
 
@@ -25,7 +26,7 @@ def prepare(overrides: Sequence[str]) -> Registry:
     registry = Registry([str(Path(file).resolve()) if file.endswith(".py") else file for file in files])
     for override in parsed:
         if override.key_or_group in LIST_KINDS:
-            for names in filter(lambda value: isinstance(value, list), _values(override)):
+            for names in filter(lambda value: isinstance(value, list), values_of(override)):
                 for name in (name for name in names if names.count(name) > 1):
                     raise UserError(f"{override.input_line} lists {name} twice. Each option can run once.")
     source.install(registry)
@@ -82,14 +83,38 @@ def parse(override: str) -> Override:
         ) from None
 
 
-def _values(override: Override) -> list[Any]:
+def task_overrides(hydra_node: Any) -> list[str]:
+    """As they were typed. Reading them from Hydra's config in the usual way would fill in their references."""
+    return cast(list[str], OmegaConf.to_container(hydra_node.overrides.task, resolve=False))
+
+
+def without_secrets(line: str) -> str:
+    """An argument of a command, with references in place of the secrets that are typed out in it."""
+    try:
+        override = parse(line)
+    except UserError:
+        return line
+    for path, text in references.strings([{override.key_or_group: value} for value in values_of(override)]):
+        path = (*override.key_or_group.split("."), *path[2:])
+        if (safe := references.concealed(path, text)) != text:
+            escaped = re.search("".join(rf"\\?{re.escape(character)}" for character in text), line)
+            if escaped:
+                line = line.replace(escaped[0], safe if escaped[0] == text else _escaped(safe))
+    return line
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"(\$\{[^}]*\})|([=,()\[\] ])", lambda found: found[1] or f"\\{found[2]}", text)
+
+
+def values_of(override: Override) -> list[Any]:
     if override.is_discrete_sweep():
         return list(override.sweep_iterator())
     return [] if override.is_sweep_override() else [override.value()]
 
 
 def _plugin_files(override: Override) -> list[str]:
-    values = _values(override)
+    values = values_of(override)
     if len(values) != 1 or not isinstance(values[0], list):
         raise UserError(f"plugins takes one list, as in plugins=[my_plugin.py], not {override.input_line}.")
     return [str(file) for file in values[0]]

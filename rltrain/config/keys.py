@@ -1,6 +1,7 @@
 """Settings by their dotted keys, as overrides and plugins' suggestions name them."""
 
 import dataclasses
+import functools
 import inspect
 import typing
 from collections.abc import Iterable, Iterator, Mapping
@@ -32,8 +33,8 @@ def is_declined(key: str, by: Plugin, selected: Iterable[Plugin]) -> bool:
     `hidden`, say, need not mean what the built-in models' does.
     """
     for plugin in selected:
-        if plugin is not by and plugin.package != "rltrain" and key.startswith(prefix_of(plugin)):
-            name = key.removeprefix(prefix_of(plugin)).partition(".")[0]
+        if plugin is not by and plugin.package != "rltrain" and key.startswith(plugin.prefix):
+            name = key.removeprefix(plugin.prefix).partition(".")[0]
             declaring = [base for base in plugin.config_class.__mro__ if name in inspect.get_annotations(base)]
             packages = {cls.__module__.partition(".")[0] for cls in (*declaring[:1], by.config_class)}
             if len(declaring) > 1 or (by.package == "rltrain" and by.kind != "runner" and len(packages) > 1):
@@ -51,18 +52,15 @@ def assign(values: dict[str, Any], key: str, value: Any, *, replace: bool = True
         values[last] = value
 
 
-def prefix_of(plugin: Plugin) -> str:
-    return f"{plugin.kind}.{plugin.name}." if plugin.kind in LIST_KINDS else f"{plugin.kind}."
-
-
 def _keys(near: str, plugins: Iterable[Plugin]) -> Iterator[tuple[str, bool]]:
     """Lazily, since a plugin's config class is imported on first use."""
     yield from _fields(Settings, "").items()
     for plugin in plugins:
-        if near.startswith(prefix_of(plugin)):
-            yield from _fields(plugin.config_class, prefix_of(plugin)).items()
+        if near.startswith(plugin.prefix):
+            yield from _fields(plugin.config_class, plugin.prefix).items()
 
 
+@functools.lru_cache(maxsize=64)
 def _fields(config_class: Any, prefix: str) -> Mapping[str, bool]:
     """Each key, and whether it holds a dict."""
     found: dict[str, bool] = {}

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rltrain.config import compose, keys, typed
+from rltrain.config import compose, keys, references, typed
 from rltrain.config.problem import Problem
 from rltrain.config.registry import LIST_KINDS, SINGLE_KINDS, Registry
 from rltrain.config.schema import Config
@@ -27,9 +27,11 @@ _RESUMABLE = (
 )
 
 
-def check_resumable(overrides: Sequence[str], run_dir: object) -> None:
+def check_resumable(overrides: Sequence[str], config: Config, run_dir: object) -> None:
+    """A setting that is a reference, such as a password, may be given again."""
+    secret = [f"{references.dotted(path)}." for path in config.all_references]
     for key in (compose.parse(override).key_or_group for override in overrides):
-        if not key.startswith(_RESUMABLE):
+        if not key.startswith(_RESUMABLE) and f"{key}." not in secret:
             raise UserError(
                 f"{key} cannot change in a resumed run. To go on with other settings, start a new run with "
                 f"init_from={run_dir}."
@@ -41,7 +43,8 @@ def with_overrides(saved: Mapping[str, Any], overrides: Sequence[str], unset: fr
     parsed = [compose.parse(override) for override in overrides]
     selections = {item.key_or_group: item for item in parsed if item.key_or_group in SINGLE_KINDS + LIST_KINDS}
     if selections:
-        base = {"algorithm": f"algorithm={values['algorithm']['name']}", "plugins": f"plugins={values['plugins']}"}
+        plugins = next((item.value() for item in parsed if item.key_or_group == "plugins"), values["plugins"])
+        base = {"algorithm": f"algorithm={values['algorithm']['name']}", "plugins": f"plugins={plugins}"}
         lines = base | {kind: str(item.input_line) for kind, item in selections.items()}
         fresh = typed.from_composed(compose.compose(list(lines.values())))
         fresh_values = typed.to_dict(fresh)

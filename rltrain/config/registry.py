@@ -52,6 +52,11 @@ class Plugin:
     """The kinds of action space that it takes (see `rltrain.spaces.action_kind`); `None` for all."""
 
     @property
+    def prefix(self) -> str:
+        """Of its settings' keys."""
+        return f"{self.kind}.{self.name}." if self.kind in LIST_KINDS else f"{self.kind}."
+
+    @property
     def config_class(self) -> Any:
         return _resolve(self.config)
 

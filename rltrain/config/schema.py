@@ -1,10 +1,12 @@
 """The settings that belong to no plugin, and the typed whole."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rltrain.config.dataset import DatasetConfig
+from rltrain.config.references import KeyPath, check_set
 from rltrain.config.registry import Plugin
 from rltrain.support.fields import setting
 
@@ -22,7 +24,7 @@ class StopConfig:
 class EvalConfig:
     episodes: int = setting(10, "Episodes in each evaluation; 0 turns evaluation off", at_least=0)
     every_steps: int | None = setting(None, "Also evaluate during training, this often", at_least=1)
-    num_envs: int = setting(10, "Evaluation envs that run side by side", at_least=1)
+    num_envs: int = setting(10, "Evaluation envs that run side by side", at_least=1, at_most=2**20)
     env_kwargs: dict[str, Any] = setting({}, "Laid over env.kwargs for the evaluation envs")
     explore: bool = setting(False, "Sample actions instead of taking the greedy ones")
     horizon: int | None = setting(None, "Cut evaluation episodes here; by default runner.horizon", at_least=1)
@@ -54,7 +56,9 @@ class SelfPlayConfig:
 @dataclass(kw_only=True)
 class MetricsConfig:
     every_steps: int = setting(1000, "Steps between rows of metrics", at_least=1)
-    window: int = setting(20, "Episode means cover at least this many of the latest episodes", at_least=1)
+    window: int = setting(
+        20, "Episode means cover at least this many of the latest episodes", at_least=1, at_most=10**7
+    )
     info: dict[str, Any] = setting({}, "Info keys to report for each episode, as key: last, sum or mean")
 
 
@@ -62,7 +66,9 @@ class MetricsConfig:
 class Settings:
     seed: int = setting(0, "Every random generator derives from this", at_least=0)
     device: str = setting("auto", "auto, cpu, cuda or cuda:N")
-    threads: int | None = setting(None, "CPU threads; by default as many as an update keeps busy", at_least=1)
+    threads: int | None = setting(
+        None, "CPU threads; by default as many as an update keeps busy", at_least=1, at_most=1024
+    )
     compile: str = setting("auto", "auto compiles runs long enough to gain", choices=("auto", "true", "false"))
     precision: str = setting("fp32", "bf16 runs the hidden layers in bfloat16", choices=("fp32", "bf16"))
     normalize: bool = setting(True, "Free learning of the units of observations and rewards")
@@ -85,8 +91,11 @@ class Part:
 
     plugin: Plugin
     config: Any
+    references: Mapping[KeyPath, str] = field(default_factory=dict)
+    """The settings that are read from the environment, as they were written."""
 
     def build(self, *arguments: Any) -> Any:
+        check_set(self.references, self.plugin.prefix)
         return self.plugin.build(self.config, *arguments)
 
     @property
@@ -111,6 +120,13 @@ class Config(Settings):
     callback: list[Part]
     unset: frozenset[str] = frozenset()
     """The keys that the user left to their defaults."""
+    references: Mapping[KeyPath, str] = field(default_factory=dict)
+    """As a part's, for the general settings."""
+
+    @property
+    def all_references(self) -> dict[KeyPath, str]:
+        of_parts = {(*p.plugin.prefix.split(".")[:-1], *k): v for p in self.parts for k, v in p.references.items()}
+        return {**self.references, **of_parts}
 
     @property
     def parts(self) -> list[Part]:

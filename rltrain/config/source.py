@@ -17,7 +17,6 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 
-from rltrain.config.keys import prefix_of
 from rltrain.config.registry import LIST_KINDS, SINGLE_KINDS, Plugin, Registry
 from rltrain.config.schema import Settings
 
@@ -92,7 +91,7 @@ def _option(plugin: Plugin) -> DictConfig:
         node.defaults = [{f"override /{kind}": choice} for kind, choice in plugin.brings.items()]
     for key, value in plugin.usual.items():
         OmegaConf.update(node, f"usual.{key}", value)
-    settings = _defaults(plugin.config_class, prefix_of(plugin), name=plugin.name)
+    settings = _defaults(plugin.config_class, plugin.prefix, name=plugin.name)
     node[plugin.kind] = {plugin.name: settings} if plugin.kind in LIST_KINDS else settings
     return node
 

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import operator
 import re
 import typing
 from collections.abc import Iterator, Mapping
@@ -12,8 +14,9 @@ from hydra.utils import to_absolute_path
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rltrain.config import keys
+from rltrain.config import keys, references
 from rltrain.config.compose import explain
+from rltrain.config.references import KeyPath
 from rltrain.config.registry import LIST_KINDS, SINGLE_KINDS, Plugin, Registry
 from rltrain.config.schema import Config, Part, Settings
 from rltrain.config.source import UNSET
@@ -21,7 +24,8 @@ from rltrain.errors import UserError
 from rltrain.support.fields import check_ranges, sections
 from rltrain.trees import flattened
 
-_NO_SETTINGS = ("hydra", "format_version")
+_NO_SETTINGS = ("hydra", "format_version", "seal")
+_NEVER_SECRET = ("env.id", "plugins", "device", "compile", "objective")
 LOCAL_CODE = re.compile(r"(.+\.py)(:[\w./-]+)?")
 
 
@@ -37,12 +41,15 @@ def from_composed(composed: DictConfig) -> Config:
                 values[name] = given(node[name], value, f"{prefix}{name}.")
             else:
                 item = node[name]
-                values[name] = OmegaConf.to_container(item, resolve=True) if OmegaConf.is_config(item) else item
+                item = OmegaConf.to_container(item, resolve=True) if OmegaConf.is_config(item) else item
+                is_public = f"{prefix}{name}" in _NEVER_SECRET or LOCAL_CODE.fullmatch(str(item))
+                values[name] = item if is_public else references.with_references(value, item)
         return values
 
     raw = OmegaConf.to_container(
         OmegaConf.masked_copy(composed, [str(key) for key in composed if key not in _NO_SETTINGS])
     )
+    references.note_variables(raw)
     try:
         values = given(composed, raw, "")
     except OmegaConfBaseException as error:
@@ -62,11 +69,12 @@ def from_dict(values: Mapping[str, Any], unset: frozenset[str] = frozenset()) ->
             usual.pop(key, None)
     for key in (key for key in usual if keys.exists(key, selected)):
         keys.assign(rest, key, usual[key], replace=False)
-    rest = _with_absolute_code_paths(rest)
+    rest = references.map_strings(references.concealed, _with_absolute_code_paths(rest))
+    references.note_variables(rest)
     groups = {kind: rest.pop(kind, None) or {} for kind in SINGLE_KINDS + LIST_KINDS}
     if "compile" in rest:
         rest["compile"] = str(rest["compile"]).lower()
-    settings = _typed(Settings, rest, "")
+    settings, kept = _typed(Settings, rest, "")
     if settings.eval.opponent and not registry.find("algorithm", settings.eval.opponent):
         settings.eval.opponent = to_absolute_path(settings.eval.opponent)
     parts: dict[str, Any] = {kind: [] for kind in LIST_KINDS}
@@ -74,9 +82,9 @@ def from_dict(values: Mapping[str, Any], unset: frozenset[str] = frozenset()) ->
         listed = plugin.kind in LIST_KINDS
         node = groups[plugin.kind][plugin.name] if listed else groups[plugin.kind]
         own = {name: value for name, value in node.items() if name != "name"}
-        part = Part(plugin, _typed(plugin.config_class, own, keys.prefix_of(plugin)))
+        part = Part(plugin, *_typed(plugin.config_class, own, plugin.prefix))
         parts[plugin.kind] = [*parts[plugin.kind], part] if listed else part
-    return Config(**vars(settings), **parts, unset=unset)
+    return Config(**vars(settings), **parts, unset=unset, references=kept)
 
 
 def _selected(values: Mapping[str, Any], registry: Registry) -> Iterator[Plugin]:
@@ -92,6 +100,8 @@ def _selected(values: Mapping[str, Any], registry: Registry) -> Iterator[Plugin]
 
 
 def to_dict(config: Config) -> dict[str, Any]:
+    """Plain values that are safe to store: what was read from the environment is a reference again."""
+
     def plain(value: Any) -> Any:
         if isinstance(value, Part):
             return {"name": value.plugin.name, **plain(value.config)}
@@ -100,10 +110,19 @@ def to_dict(config: Config) -> dict[str, Any]:
     settings = Settings(**{field.name: getattr(config, field.name) for field in dataclasses.fields(Settings)})
     values = {kind: plain(getattr(config, kind)) for kind in SINGLE_KINDS}
     values |= {kind: {part.plugin.name: plain(part) for part in getattr(config, kind)} for kind in LIST_KINDS}
-    return values | plain(settings)
+    values |= plain(settings)
+    for (*path, last), text in config.all_references.items():
+        functools.reduce(operator.getitem, path, values)[last] = text
+    return values
 
 
-def _typed(config_class: Any, values: dict[str, Any], prefix: str) -> Any:
+def _typed(config_class: Any, values: dict[str, Any], prefix: str) -> tuple[Any, dict[KeyPath, str]]:
+    """With its references. A variable that is not set is an error only where its part gets built."""
+    found = {path: text for path, text in references.strings(values) if references.VARIABLE.search(text)}
+    if unset := {path for path, text in found.items() if references.unset_variables(text)}:
+        values = references.map_strings(
+            lambda path, text: text.replace("${", r"\${") if path in unset else text, values
+        )
     try:
         merged = OmegaConf.merge(OmegaConf.structured(config_class), _whole_numbers(config_class, values))
         config = OmegaConf.to_object(merged)
@@ -111,7 +130,18 @@ def _typed(config_class: Any, values: dict[str, Any], prefix: str) -> Any:
         raise explain(error, prefix) from None
     check_ranges(config, prefix)
     _make_paths_absolute(config)
-    return config
+    return config, {path: text for path, text in found.items() if _may_be_secret(config, path)}
+
+
+def _may_be_secret(value: Any, path: KeyPath) -> bool:
+    """A declared number or choice is none, and must stay as it is when the run resumes."""
+    for key in path:
+        if dataclasses.is_dataclass(value):
+            (field,) = (field for field in dataclasses.fields(value) if field.name == key)
+            if field.metadata.get("choices") or field.metadata.get("schedule") or "Any" in str(field.type):
+                return "Any" in str(field.type) and not field.metadata.get("schedule")
+        value = getattr(value, key) if dataclasses.is_dataclass(value) else value[key]
+    return isinstance(value, str)
 
 
 def _make_paths_absolute(config: Any) -> None:
@@ -143,6 +173,6 @@ def _with_absolute_code_paths(value: Any) -> Any:
         }
     if isinstance(value, list):
         return [_with_absolute_code_paths(item) for item in value]
-    if isinstance(value, str) and (match := LOCAL_CODE.fullmatch(value)):
+    if isinstance(value, str) and "${" not in value and (match := LOCAL_CODE.fullmatch(value)):
         return to_absolute_path(str(Path(match[1]).expanduser())) + (match[2] or "")
     return value

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 from rltrain.episodes.buffer import StampedRows
 from rltrain.errors import UserError
+from rltrain.persistence.layout import CHECKPOINTS_FOLDER
 from rltrain.persistence.migrations import VERSION, current_state
 from rltrain.support import states
 
@@ -20,13 +22,13 @@ _SEGMENT_BYTES = 2**26
 
 class Checkpoints:
     def __init__(self, run_directory: Path, *, keep: int) -> None:
-        self._folder, self._keep = run_directory / "checkpoints", keep
+        self._folder, self._keep = run_directory / CHECKPOINTS_FOLDER, keep
         self._logs: dict[str, dict[str, Any]] = {}
         self._segments_of: dict[Path, set[str]] = {}
 
     def paths(self) -> list[Path]:
         """Oldest first."""
-        return sorted(self._folder.glob("iteration-*.zip"))
+        return sorted(self._folder.glob(f"iteration-{'[0-9]' * 10}.zip"))
 
     def save(self, state: dict[str, Any], *, iteration: int) -> None:
         (self._folder / "segments").mkdir(parents=True, exist_ok=True)
@@ -37,7 +39,7 @@ class Checkpoints:
         self._prune(path)
 
     def load_newest(self) -> dict[str, Any] | None:
-        """The newest checkpoint that is whole."""
+        """The newest checkpoint that is whole, with its `path`."""
         damage = None
         for path in reversed(self.paths()):
             try:
@@ -53,10 +55,20 @@ class Checkpoints:
                 logging.getLogger("rltrain").warning("%s Going on from %s.", damage, path.name)
             if version < VERSION:
                 self._logs = {}  # rows may have another layout by now, so the next checkpoint writes its own
-            return current_state(state, version)
+            return current_state(state, version) | {"path": path}
         if damage:
             raise UserError(f"{damage} No other checkpoint is whole. To keep the weights, start a run with init_from.")
         return None
+
+    def copy(self, path: Path, run_directory: Path) -> None:
+        """One checkpoint and its rows, into another run's folder."""
+        logs: dict[str, dict[str, Any]] = {}
+        iteration = self._open_rows(states.load(path, version=VERSION), "", logs)["run"]["counters"]["iterations"]
+        (run_directory / CHECKPOINTS_FOLDER / "segments").mkdir(parents=True)
+        for name in (Path("segments", Path(name).name) for name in _names(logs)):
+            self._read_segment(name.name)
+            shutil.copyfile(self._folder / name, run_directory / CHECKPOINTS_FOLDER / name)
+        shutil.copyfile(path, run_directory / CHECKPOINTS_FOLDER / f"iteration-{iteration:010d}.zip")
 
     def _store_rows(self, value: Any, key: str, logs: dict[str, dict[str, Any]]) -> Any:
         if isinstance(value, dict):
@@ -101,7 +113,7 @@ class Checkpoints:
             path.unlink()
         self._segments_of = {path: self._segments_of.get(path) or self._named_in(path) for path in kept}
         wanted = set().union(*self._segments_of.values())
-        for path in (self._folder / "segments").iterdir():
+        for path in (self._folder / "segments").glob(f"{'[0-9a-f]' * 32}.zip"):
             if path.name not in wanted:
                 path.unlink()
 

@@ -62,7 +62,7 @@ def _to_version_2(state: dict[str, Any]) -> None:
     if "run" not in state:  # a policy
         return
     state["run"]["history"] = {"bins": [], "width": 1, "whole": False}
-    state["run"]["changes"] = {}
+    state["run"] |= {"changes": {}, "given": {}, "evaluation": None}
     for learner in state["run"]["learners"].values():
         learner["statistics"] = {"steps": 0, "taken": 0, "waiting": []}
         learner["modes"] = {}

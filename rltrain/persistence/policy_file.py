@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +10,39 @@ from rltrain.accelerate import Accelerator
 from rltrain.config import typed
 from rltrain.config.schema import Config
 from rltrain.errors import UserError, unknown
-from rltrain.persistence.layout import POLICY_FILE
+from rltrain.persistence import seal, sources
+from rltrain.persistence.layout import CHECKPOINTS_FOLDER, POLICY_FILE
 from rltrain.persistence.migrations import VERSION, current_state
+from rltrain.persistence.seal import SEAL_KEY, Seal
+from rltrain.persistence.sources import Sources
 from rltrain.policy.lineup import Agent
 from rltrain.policy.module import PolicyModule
 from rltrain.spaces import Spaces, space_from_state, space_to_state
 from rltrain.support import states
 from rltrain.trees import flattened
 
+_OF_A_POLICY = ("plugins", "algorithm", "model", "connector", "buffer")
+
+
+def seal_of(module: PolicyModule, copies: Sources) -> dict[str, Any]:
+    """The files that decide how it acts are pinned: those of its own parts, and what they import."""
+    config, values = module.config, module.config_values
+    parts = [config.algorithm, config.model, *config.connector]
+    plugins = [file for file in config.plugins if file in (part.plugin.package for part in parts)]
+    deciding = {"plugins": plugins} | {kind: values[kind] for kind in ("algorithm", "model", "connector")}
+    return seal.make(values, copies, pinned=list(map(str, sources.needed_by(deciding))))
+
 
 def policy_state(
-    modules: Mapping[str, PolicyModule], policy_of: Mapping[Agent, str], trained: Sequence[str]
+    modules: Mapping[str, PolicyModule],
+    policy_of: Mapping[Agent, str],
+    trained: Sequence[str],
+    seals: Mapping[str, Any],
 ) -> dict[str, Any]:
     policies = {
         name: {
             "config": module.config_values,
+            SEAL_KEY: seals[name],
             "observation_space": space_to_state(module.spaces.observation),
             "action_space": space_to_state(module.spaces.action),
             "mask_from_info": module.spaces.mask_from_info,
@@ -35,13 +53,28 @@ def policy_state(
     return {"policies": policies, "policy_of": list(policy_of.items()), "trained": list(trained)}
 
 
+def admitted_config(saved: Mapping[str, Any], file: Path, plugins: Sequence[str] | None = None) -> dict[str, Any]:
+    """A stored policy's config, once it may be built. The user's own `plugins` take the place of its files."""
+    stamp = Seal(saved.get(SEAL_KEY), saved["config"], file, run_directory(file))
+    # Acting needs no logger or callback, so their plugins need not be installed.
+    values = saved["config"] | {"logger": {}, "callback": {}}
+    if plugins is not None:
+        return stamp.admit(values | {"plugins": []}, used=_OF_A_POLICY) | {"plugins": list(map(os.fspath, plugins))}
+    return stamp.admit(values, used=_OF_A_POLICY, pinned=stamp.facts.get("pinned", values["plugins"]))
+
+
+def run_directory(file: Path) -> Path:
+    folder = file.resolve().parent
+    return folder.parent if folder.name == CHECKPOINTS_FOLDER else folder
+
+
 _latest: dict[str, Config] = {}
 
 
 def _typed_config(values: dict[str, Any]) -> Config:
     """Typing takes five times as long as the rest of a load, and all the files of a run share their config."""
     key = repr(values)
-    if values["plugins"] or key not in _latest:  # a local plugin may have been edited
+    if values["plugins"] or "${" in key or key not in _latest:  # a local plugin or a variable may have changed
         _latest.clear()
         _latest[key] = typed.from_dict(values)
     return _latest[key]
@@ -56,10 +89,16 @@ class PolicyFile:
             raise UserError(f"There is no {POLICY_FILE} in {path}. Give the folder that training printed at its end.")
         state, version = states.load_with_version(self.path, version=VERSION)
         state.pop("run", None)  # of a checkpoint, only the policies count
+        if not {"policies", "policy_of", "trained"} <= state.keys():
+            raise UserError(f"{self.path} holds no policy. Give a run's folder, its best.zip or a checkpoint.")
         state = current_state(state, version)
         self._policies: dict[str, Any] = state["policies"]
         self.policy_of: dict[Agent, str] = dict(state["policy_of"])
         self.trained: list[str] = state["trained"]
+
+    @property
+    def weights(self) -> dict[str, dict[str, Any]]:
+        return {name: saved["weights"] for name, saved in self._policies.items()}
 
     def policy_for(self, agent: Agent) -> str:
         if agent in self.policy_of or len(self._policies) == 1:
@@ -67,12 +106,14 @@ class PolicyFile:
         raise unknown(f"agent in {self.path}:", str(agent), map(str, self.policy_of))
 
     def config_values(self, name: str) -> dict[str, Any]:
-        return self._policies[name]["config"]
+        return admitted_config(self._policies[name], self.path)
 
-    def settings(self, name: str) -> dict[str, Any]:
-        """By their dotted keys."""
-        values = self.config_values(name)
-        return values.get("usual", {}) | flattened(values)
+    def settings(self, name: str, keys: Collection[str]) -> dict[str, Any]:
+        """Those of the dotted keys that it has."""
+        saved = self._policies[name]
+        settings = saved["config"].get("usual", {}) | flattened(saved["config"])
+        stamp = Seal(saved.get(SEAL_KEY), saved["config"], self.path, run_directory(self.path))
+        return stamp.admit({key: settings[key] for key in keys if key in settings})
 
     def spaces(self, name: str) -> Spaces:
         saved = self._policies[name]
@@ -82,15 +123,7 @@ class PolicyFile:
     def modules(self, accelerator: Accelerator, plugins: Sequence[str] | None = None) -> dict[str, PolicyModule]:
         modules = {}
         for name, saved in self._policies.items():
-            # Acting needs no logger or callback, so their plugins need not be installed.
-            values = saved["config"] | {"logger": {}, "callback": {}}
-            if plugins is not None:
-                values["plugins"] = [os.fspath(file) for file in plugins]
-            for file in (file for file in values["plugins"] if file.endswith(".py") and not Path(file).exists()):
-                raise UserError(
-                    f"This policy uses the plugin file {file}, which is gone. The run keeps a copy under sources/. "
-                    "If you trust that code, pass it to load_policy(run, plugins=[...])."
-                )
+            values = admitted_config(saved, self.path, plugins)
             modules[name] = PolicyModule(name, _typed_config(values), self.spaces(name), accelerator)
             modules[name].load_state_dict(saved["weights"])
         return modules
@@ -105,7 +138,7 @@ class PolicyFile:
             raise UserError(
                 f"{self.path} needs its connectors. Pass connector=[{','.join(saved['config']['connector'])}]."
             )
-        if module.config.normalize != (normalize := self.settings(name)["normalize"]):
+        if module.config.normalize != (normalize := self.settings(name, ["normalize"])["normalize"]):
             raise UserError(f"{self.path} would act otherwise in other units. Pass normalize={str(normalize).lower()}.")
         wanted = [key for key in own if hyperparameters or not key.startswith("hyperparameters.")]
         weights = {key: saved["weights"][key] for key in wanted if key in saved["weights"]}

@@ -6,21 +6,34 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from hydra.utils import to_absolute_path
 from omegaconf import OmegaConf
 
 from rltrain.accelerate import Accelerator
+from rltrain.config import compose
 from rltrain.config.overriding import with_overrides
 from rltrain.errors import UserError
-from rltrain.persistence import provenance
+from rltrain.persistence import seal
+from rltrain.persistence.config_file import read_yaml
 from rltrain.persistence.layout import CONFIG_FILE
-from rltrain.persistence.migrations import read_config
+from rltrain.persistence.migrations import VERSION, VERSION_KEY, read_config
 from rltrain.persistence.policy_file import PolicyFile
+from rltrain.persistence.seal import SEAL_KEY, Seal
+from rltrain.persistence.sources import Sources
 from rltrain.policy.lineup import Lineup
 from rltrain.policy.module import PolicyModule
 from rltrain.protocols import EnvSource
+from rltrain.support import files
 
 GIVEN_IN_PYTHON = "(given in Python)"
 """The `env.id` of a run whose env was a factory that cannot be named."""
+
+_REPLACEABLE: dict[str, Any] = {"plugins": [], "env.id": "", "env.wrappers": [], "runner.address": None}
+
+
+def write_config(directory: Path, values: dict[str, Any], copies: Sources) -> None:
+    sealed = {VERSION_KEY: VERSION, SEAL_KEY: seal.make(values, copies, cwd=to_absolute_path("."))}
+    files.write_text(directory / CONFIG_FILE, OmegaConf.to_yaml(values | sealed))
 
 
 class SavedRun:
@@ -33,9 +46,19 @@ class SavedRun:
         if not folders:
             raise UserError(f"{path} is not a run: it has no {CONFIG_FILE}. Give the folder that training printed.")
         self.directory = folders[0]
-        saved: Any = OmegaConf.to_container(OmegaConf.load(self.directory / CONFIG_FILE))
-        saved = read_config(saved, self.directory / CONFIG_FILE)
-        self.values: dict[str, Any] = provenance.with_copied_sources(saved, self.directory)
+        file = self.directory / CONFIG_FILE
+        saved = read_yaml(file)
+        stored_seal, values = saved.pop(SEAL_KEY, None), read_config(saved, file)
+        self.seal = Seal(stored_seal, values, file, self.directory)
+        # What the user overrides is not run, and so needs no consent.
+        keys = [compose.parse(override).key_or_group for override in overrides]
+        self._plugins_given = "plugins" in keys
+        for key in set(keys) & _REPLACEABLE.keys():
+            section, _, name = key.rpartition(".")
+            values = values | (
+                {section: values[section] | {name: _REPLACEABLE[key]}} if section else {key: _REPLACEABLE[key]}
+            )
+        self.values: dict[str, Any] = self.seal.admit(values)
         """The config as it was saved."""
         self.config = with_overrides(self.values, overrides)
 
@@ -46,7 +69,9 @@ class SavedRun:
     @functools.cached_property
     def modules(self) -> dict[str, PolicyModule]:
         """On the CPU, uncompiled."""
-        return self._policy_file.modules(Accelerator(compile=False), self.config.plugins)
+        return self._policy_file.modules(
+            Accelerator(compile=False), self.config.plugins if self._plugins_given else None
+        )
 
     @property
     def lineup(self) -> Lineup:

@@ -26,12 +26,19 @@ from rltrain.spaces import Spaces, action_kind, zeros
 from rltrain.support.seeding import derive_seed, global_generators
 from rltrain.trees import Tree, tree_map
 
+_MOST_WEIGHTS, _MOST_ROWS = 10**9, 2**22
+
 
 @contextlib.contextmanager
 def _made_on(device: torch.device) -> Iterator[None]:
     """New tensors are on the device, and so are buffers and weights that were made from arrays."""
+    numbers = 0
 
     def move(layer: nn.Module, name: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
+        nonlocal numbers
+        numbers += tensor.numel() if type(tensor) is nn.Parameter else 0
+        if numbers > _MOST_WEIGHTS:  # a layer gets its memory before its values, so nothing has been spent yet
+            raise UserError(f"The networks are past the limit of {_MOST_WEIGHTS:,} weights. Lower model.hidden, say.")
         if tensor is None or tensor.device.type == device.type:
             return None
         moved = tensor.detach().to(device)
@@ -55,6 +62,8 @@ class PolicyModule(nn.Module):
         self.batch_size: int = config.value("algorithm.batch_size")
         if self.gamma is None or self.batch_size is None:
             raise UserError(f"The config of {config.algorithm} needs the fields gamma and batch_size.")
+        if self.batch_size > _MOST_ROWS:
+            raise UserError(f"algorithm.batch_size={self.batch_size} is out of range: it must be at most {_MOST_ROWS}.")
         with (
             global_generators(derive_seed(config.seed, name, "weights"), accelerator.device),
             _made_on(accelerator.device),

@@ -1,7 +1,6 @@
 """Lays groups of runs out as a page, with a section for each env: returns of different envs do not compare."""
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,11 +37,11 @@ def render(runs: Sequence[LoggedRun], objective: str | None = None) -> str:
     for run in runs:
         task = run.settings.get("env.id") or run.settings.get("dataset.path")
         sections[str(task), run.axis].append(run)
-    root = Path(os.path.commonpath([run.path.parent for run in runs]))
+    root = next((folder for folder in runs[0].path.parents if all(folder in run.path.parents for run in runs)), Path())
     jinja = require("jinja2", extra="report")
     environment = jinja.Environment(autoescape=True, undefined=jinja.StrictUndefined, trim_blocks=True)
     environment.filters["number"] = _number
-    return environment.from_string(Path(__file__).with_name("page.html").read_text()).render(
+    return environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8")).render(
         root=root,
         count=len(runs),
         phases=_PHASES,

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
+from rltrain.config import compose, references
 from rltrain.config.registry import SINGLE_KINDS
 from rltrain.errors import UserError
-from rltrain.persistence.layout import CONFIG_FILE, RESULT_FILE, RUN_FILE
+from rltrain.persistence import provenance
+from rltrain.persistence.config_file import read_yaml
+from rltrain.persistence.layout import CONFIG_FILE, METRICS_FILE, RESULT_FILE, RUN_FILE
 from rltrain.trees import flattened
 
 _POINTS = 200  # of a curve: about all that a chart can show
@@ -46,7 +48,7 @@ def read_runs(paths: Sequence[Path]) -> list[LoggedRun]:
     for folder in folders:
         try:
             runs.append(_read(folder))
-        except (OSError, ValueError, KeyError, AttributeError, yaml.YAMLError) as error:
+        except (OSError, ValueError, KeyError, AttributeError) as error:
             logging.getLogger("rltrain").warning("%s is left out: %s", folder, error)
     if not runs:
         raise UserError("None of these runs has any metrics to show.")
@@ -56,23 +58,25 @@ def read_runs(paths: Sequence[Path]) -> list[LoggedRun]:
 def _run_folders(path: Path) -> Iterator[Path]:
     for folder, subfolders, names in os.walk(path.resolve()):
         subfolders.sort(key=lambda name: (len(name), name))  # job 2 before job 10
-        if CONFIG_FILE in names and RUN_FILE in names:
+        if CONFIG_FILE in names and {RUN_FILE, METRICS_FILE} & set(names):
             subfolders.clear()
             yield Path(folder)
 
 
 def _read(folder: Path) -> LoggedRun:
-    config = yaml.load((folder / CONFIG_FILE).read_text(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    config.pop("format_version", None)
-    lines = json.loads((folder / RUN_FILE).read_text())["overrides"]
+    config = read_yaml(folder / CONFIG_FILE)
+    config = references.map_strings(references.concealed, config)  # an older run's config may hold a password
+    for key in ("format_version", "seal"):
+        config.pop(key, None)
+    lines = map(compose.without_secrets, (provenance.read(folder) or {}).get("overrides", ()))
     overrides = {key.lstrip("+"): value for key, _, value in (line.partition("=") for line in lines)}
     settings = flattened(config) | {"connector": list(config["connector"]), "callback": list(config["callback"])}
     settings |= {key.removesuffix(".name"): settings.pop(key) for key in list(settings) if _is_choice(key)}
-    series = _series(folder / "metrics.jsonl")
+    series = _series(folder / METRICS_FILE)
     last = {name: points[-1][1] for name, points in series.items()}
     finished = (folder / RESULT_FILE).exists()
     if finished:
-        last |= _numbers(json.loads((folder / RESULT_FILE).read_text()))
+        last |= _numbers(json.loads((folder / RESULT_FILE).read_bytes()))
     if not last:
         raise ValueError("it has logged no metrics yet")
     axis = "env_steps" if last["env_steps"] else "updates"
@@ -89,7 +93,7 @@ def _series(path: Path) -> dict[str, list[tuple[int, float]]]:
     """By metric, the numbers of the rows that have it, with its values."""
     series = defaultdict(list)
     if path.exists():
-        with path.open() as file:
+        with path.open(encoding="utf-8") as file:
             for row, line in enumerate(file):
                 if line.endswith("\n"):  # the last line of a live or killed run may be torn
                     for name, value in _numbers(json.loads(line)).items():

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from rltrain.config.schema import Config
 from rltrain.errors import UserError
 from rltrain.policy.lineup import Lineup
 from rltrain.policy.module import PolicyModule
-from rltrain.protocols import BatchedEnv, EnvSource
+from rltrain.protocols import EnvSource
 from rltrain.sampling.sampler import Sampler
 from rltrain.sampling.settings import SamplerSettings
 from rltrain.sampling.summaries import summarize
@@ -60,10 +61,25 @@ class Evaluator:
         self._accelerator = Accelerator(str(training.device), compile=False, cuda_graphs=training.cuda_graphs)
         with global_generators(self._seed):
             self._sampler = Sampler(source, self._policies, lineup, self._settings, self._accelerator)
+        self._kind, self._called = [self._settings.num_envs, type(self._sampler.envs).__name__], False
 
-    @property
-    def envs(self) -> BatchedEnv:
-        return self._sampler.envs
+    def call_envs(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
+        self._called = True
+        return self._sampler.envs.call(method, *args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Each evaluation resets the envs, but a curriculum's level outlasts that."""
+        return {"envs": self._sampler.envs.state_dict(), "kind": self._kind, "called": self._called}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._called = state["called"]
+        if state["kind"] == self._kind:
+            self._sampler.envs.restore(state["envs"])
+        elif self._called:
+            raise UserError(
+                f"A callback has set up this run's {state['kind'][0]} evaluation envs, and that would be lost. "
+                "Leave eval.num_envs, eval.episodes and eval.horizon so that there are as many, of the same kind."
+            )
 
     def episodes(self) -> Outcomes:
         """A row for each agent's episode, with the name of its `policy`."""

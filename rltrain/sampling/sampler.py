@@ -35,7 +35,7 @@ class Sampler:
         )
         self.envs = source.make(request)
         self._lanes: list[Lane] = []
-        self._seed = 0
+        self._seed, self._whole = 0, True
 
     def reset(self, seed: int) -> None:
         """Start new episodes in every env."""
@@ -60,6 +60,7 @@ class Sampler:
     def sample(self, ticks: int) -> Sample:
         """Step every env `ticks` times."""
         lanes, envs, steps_before = self._lanes, self.envs, self.envs.env_steps
+        self._whole = False
         for _ in range(ticks):
             for arrivals in envs.step([lane.act() for lane in lanes]):
                 lanes[arrivals.group].receive(arrivals)
@@ -68,20 +69,21 @@ class Sampler:
             episodes[lane.policy], ended = lane.cut()
             if ended is not None:
                 finished[lane.policy] = ended
+        self._whole = True
         return Sample(episodes, finished, envs.env_steps - steps_before)
 
     def state_dict(self) -> dict[str, Any]:
-        lanes = [{name: part.state_dict() for name, part in lane.parts.items()} for lane in self._lanes]
+        """After an error in `sample` there are no lanes, and the open episodes will start again."""
+        lanes = [{name: part.state_dict() for name, part in lane.parts.items()} for lane in self._lanes if self._whole]
         return {"envs": self.envs.state_dict(), "lanes": lanes, "seed": self._seed, "env_steps": self.envs.env_steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call `reset` first."""
         restored = self.envs.restore(state["envs"])
         self.envs.env_steps = state["env_steps"]
-        if not restored:
-            logging.getLogger("rltrain").warning(
-                "%s can be neither restored nor replayed, so its open episodes start again.", self._env_name
-            )
+        if not (restored and state["lanes"]):
+            why = "can be neither restored nor replayed" if state["lanes"] else "had failed"
+            logging.getLogger("rltrain").warning("%s %s, so its open episodes start again.", self._env_name, why)
             self.reset(derive_seed(state["seed"], state["env_steps"]))
             return
         self._seed = state["seed"]

@@ -27,6 +27,7 @@ def export(module: PolicyModule, path: Path, agents: Sequence[Agent] = ()) -> An
     """Returns the `onnxruntime.InferenceSession` that it checked."""
     require("onnxscript", extra="onnx")
     runtime = require("onnxruntime", extra="onnx")
+    files.check_replaceable(path, b"rltrain.format_version")
     _make_traceable(module)
     step = FlatStep(module).eval()
     model = _convert(step)

@@ -9,6 +9,7 @@ import numpy as np
 from rltrain.accelerate import Accelerator
 from rltrain.errors import NonFiniteError, UserError, unknown
 from rltrain.persistence.policy_file import PolicyFile
+from rltrain.persistence.trust import trusting
 from rltrain.policy.actor import Actor
 from rltrain.policy.lineup import Agent
 from rltrain.policy.module import PolicyModule
@@ -85,15 +86,14 @@ def load_policy(
     device: str = "cpu",
     compile: bool = False,
     plugins: Sequence[str] | None = None,
+    trust: bool = False,
 ) -> Policy:
     """The policy of a run, or of a file in it such as `best.zip`. It acts greedily unless `explore` is set.
 
-    `plugins` replaces the run's local plugin files, where those have moved.
+    `plugins` replaces the run's local plugin files, where those have moved or are to count as edited. `trust` lets
+    somebody else's policy run the code that it names.
     """
     saved = PolicyFile(run_dir)
-    return Policy(
-        saved.modules(Accelerator(device, compile=compile, cuda_graphs=compile), plugins),
-        saved.policy_of,
-        explore=explore,
-        seed=seed,
-    )
+    with trusting(trust):
+        modules = saved.modules(Accelerator(device, compile=compile, cuda_graphs=compile), plugins)
+    return Policy(modules, saved.policy_of, explore=explore, seed=seed)

@@ -1,6 +1,8 @@
 """Plays a saved policy, and writes its episodes as a Minari dataset."""
 
+import contextlib
 import dataclasses
+import errno
 import re
 import tempfile
 from collections import defaultdict
@@ -22,9 +24,19 @@ from rltrain.sampling.evaluation import episode_shares
 from rltrain.sampling.sampler import Sampler
 from rltrain.sampling.settings import SamplerSettings
 from rltrain.support.seeding import derive_seed, global_generators
-from rltrain.trees import tree_map
+from rltrain.trees import leaves, tree_map
 
 _ID = re.compile(r"([-\w]{2,}/)*[-\w]+-v[0-9]+")
+_NO_ROOM = (
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOTDIR,
+    errno.EEXIST,
+)
 _ENDLESS = 100_000
 
 
@@ -49,17 +61,23 @@ def record(run: SavedRun, count: int, actions: str, *, folder: Path, dataset_id:
         "description": f"{count} episodes of {source.name} with {actions} actions, recorded by rltrain.",
     }
     seed = derive_seed(run.config.seed, "recording", actions)
+    made = [parent for parent in folder.parents if not parent.exists()]
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent)
+        # Under a hidden name until it is complete, so that an interrupted recording is not taken for a dataset.
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch, global_generators(seed):
+            partial = Path(scratch, "dataset")
+            episodes = _play(run, source, module, count, seed, explore=actions != "greedy")
+            summary = _write(partial, episodes, source, getattr(source, "spec", None), metadata)
+            partial.rename(folder)
     except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
         raise UserError(f"Cannot write in {folder.parent}: {error.strerror}. Choose another --output.") from None
-    # Under a hidden name until it is complete, so that an interrupted recording is not taken for a dataset.
-    with scratch, global_generators(seed):
-        partial = Path(scratch.name, "dataset")
-        episodes = _play(run, source, module, count, seed, explore=actions != "greedy")
-        summary = _write(partial, episodes, source, getattr(source, "spec", None), metadata)
-        partial.rename(folder)
+    finally:
+        for parent in made:
+            with contextlib.suppress(OSError):
+                parent.rmdir()
     return folder, summary
 
 
@@ -101,6 +119,7 @@ def _write(
 ) -> Summary:
     minari, spaces, summary = require("minari", extra="datasets"), source.agents()[None], Summary()
     folder.mkdir()
+    _check_room(folder, 0)
     storage = minari.dataset.minari_storage.MinariStorage.new(
         folder / "data", spaces.observation, spaces.action, spec, jpeg_encoding=False
     )
@@ -117,5 +136,14 @@ def _write(
             truncations=is_last & episode.truncated,
         )
 
-    storage.update_episodes(map(buffer, episodes))
+    for episode in episodes:
+        _check_room(folder, sum(leaf.nbytes for leaf in leaves(episode.columns)))
+        storage.update_episodes([buffer(episode)])
     return summary
+
+
+def _check_room(folder: Path, size: int) -> None:
+    """HDF5 crashes the process after a write has failed, so a plain file tries that write first."""
+    with tempfile.TemporaryFile(dir=folder) as trial:
+        trial.seek(max((path.stat().st_size for path in folder.glob("data/*")), default=0))
+        trial.write(bytes(2 * size + 2**17))

@@ -10,8 +10,10 @@ import numpy as np
 
 from rltrain.errors import UserError, require
 from rltrain.protocols import Arrivals, BatchedEnv, EnvRequest, EnvSource
+from rltrain.support import files
 from rltrain.trees import Tree
 
+_MARK = "Filmed by rltrain"
 _FPS, _TURNS_PER_SECOND = 30, 2
 
 
@@ -19,6 +21,7 @@ _FPS, _TURNS_PER_SECOND = 30, 2
 def filmed(source: EnvSource, path: Path, *, episodes: int, fps: float | None) -> Iterator[Any]:
     """An env source whose first env is filmed for its first episodes. The file appears when the block ends."""
     require("imageio_ffmpeg", extra="video")
+    files.check_replaceable(path, _MARK.encode())
     partial = path.with_name(f".partial-{path.name}")
     try:
         with contextlib.ExitStack() as stack:
@@ -42,7 +45,9 @@ class _FilmedSource:
     def make(self, request: EnvRequest) -> "_FilmedEnv":
         envs = self.source.make(dataclasses.replace(request, kwargs={**request.kwargs, "render_mode": "rgb_array"}))
         fps = self.fps or (_TURNS_PER_SECOND if envs.turn_based else _FPS)
-        writer = require("imageio.v2", extra="video").get_writer(self.path, fps=fps, macro_block_size=1)
+        writer = require("imageio.v2", extra="video").get_writer(
+            self.path, fps=fps, macro_block_size=1, output_params=["-metadata", f"comment={_MARK}"]
+        )
         return _FilmedEnv(envs, request, self.stack.enter_context(writer), self.episodes, self.source.name)
 
 

@@ -2,6 +2,9 @@
 
 import contextlib
 import logging
+import os
+import shlex
+import subprocess
 import sys
 from collections.abc import Iterator
 
@@ -13,6 +16,12 @@ class _AboveProgressBar(logging.Handler):
         from tqdm import tqdm
 
         tqdm.write(self.format(record), file=sys.stderr)
+
+
+def command_line(*arguments: object) -> str:
+    """One that can be pasted into this system's shell."""
+    words = ["rltrain", *map(str, arguments)]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def show_notices() -> None:

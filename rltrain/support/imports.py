@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import importlib.util
 import operator
 import os
 import sys
@@ -16,7 +17,9 @@ def import_module(name: str) -> ModuleType:
     """A module by its dotted name, or by its path if the name ends in `.py`."""
     if name.endswith(".py"):
         return _import_file(Path(name).resolve())
-    _search_also(os.getcwd())
+    package = name.partition(".")[0]
+    if package not in sys.modules and not (package and importlib.util.find_spec(package)):
+        _search_also(os.getcwd())  # only then: libraries try optional imports, and this may be a stranger's folder
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -5,6 +5,7 @@ A file is a zip archive of `format_version`, the `arrays` end to end, and the `t
 
 import math
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +19,7 @@ from rltrain.support.files import replace
 
 # What MessagePack has no type for becomes a list that starts with one of these.
 _TUPLE, _INTEGER, _ARRAY, _SCALAR, _OBJECTS, _TENSOR = (msgpack.ExtType(code, b"") for code in range(6))
+_MOST_UNPACKED = 32
 _ANY_TEXT = "surrogatepass"  # file names need not be Unicode
 
 
@@ -44,13 +46,29 @@ def load_with_version(path: Path, *, version: int) -> tuple[dict[str, Any], int]
     """`version` is the newest that the caller can read."""
     try:
         with zipfile.ZipFile(path) as archive:  # it checks each member's checksum
+            _check_size(path, archive)
             found = int(archive.read("format_version"))
             if found <= version:
                 decode, tree = _Decoder(archive.read("arrays")), archive.read("tree")
-                return msgpack.unpackb(tree, list_hook=decode, strict_map_key=False, unicode_errors=_ANY_TEXT), found
-    except (OSError, EOFError, LookupError, RuntimeError, TypeError, ValueError, zipfile.BadZipFile):
+                state = msgpack.unpackb(tree, list_hook=decode, strict_map_key=False, unicode_errors=_ANY_TEXT)
+                return dict(state), found
+    except DamagedFileError:
+        raise
+    except (OSError, EOFError, LookupError, RuntimeError, TypeError, ValueError, zipfile.BadZipFile, zlib.error):
         raise DamagedFileError(f"{path} is missing or damaged, or rltrain did not write it.") from None
     raise UserError(f"{path} has format version {found}, and this rltrain reads up to {version}. Upgrade rltrain.")
+
+
+def _check_size(path: Path, archive: zipfile.ZipFile) -> None:
+    """rltrain compresses nothing, but a user may have. zipfile keeps to the stated sizes only for deflate."""
+    members = archive.infolist()
+    size = sum(member.file_size for member in members)
+    bounded = all(member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members)
+    if not bounded or size > _MOST_UNPACKED * max(path.stat().st_size, 2**18):
+        raise DamagedFileError(
+            f"{path} is packed too tightly: the limit is {_MOST_UNPACKED} times its size, by deflate, and it would "
+            f"unpack to {size / 1e6:,.0f} MB. If you trust it, zip its contents again without compression."
+        )
 
 
 def _bytes(tensor: torch.Tensor) -> np.ndarray:
@@ -88,7 +106,7 @@ class _Encoder:
 
 class _Decoder:
     def __init__(self, arrays: bytes) -> None:
-        self._arrays = arrays
+        self._arrays, self._left = arrays, len(arrays)
 
     def __call__(self, items: list[Any]) -> Any:
         if not items or type(items[0]) is not msgpack.ExtType:
@@ -101,6 +119,9 @@ class _Decoder:
         if kind == _OBJECTS:
             return np.fromiter(parts[1], object, len(parts[1])).reshape(parts[0])
         dtype, shape, start = parts
+        self._left -= math.prod(shape) * (vars(torch)[dtype] if kind == _TENSOR else np.dtype(dtype)).itemsize
+        if self._left < 0 or min(shape, default=0) < 0:
+            raise ValueError("the arrays take more bytes than there are")
         if kind == _TENSOR:
             tensor = torch.empty(shape, dtype=vars(torch)[dtype])
             _bytes(tensor)[:] = np.frombuffer(self._arrays, np.uint8, tensor.nbytes, start)

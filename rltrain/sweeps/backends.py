@@ -55,7 +55,7 @@ def set_up_launcher(config: DictConfig) -> dict[str, str]:
 
 def _largest(config: DictConfig, key: str, *, unset: int = 1) -> int:
     values = [OmegaConf.select(config, key)]
-    for override in map(compose.parse, config.hydra.overrides.task):
+    for override in map(compose.parse, compose.task_overrides(config.hydra)):
         if override.key_or_group == key and override.is_discrete_sweep():
             values += override.sweep_iterator()
     return max((value for value in values if isinstance(value, int) and value > 0), default=unset)

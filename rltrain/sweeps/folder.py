@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import pkgutil
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import filelock
 
 from rltrain.errors import UserError
+from rltrain.persistence import named_code, trust
 from rltrain.persistence.layout import RESULT_FILE
 from rltrain.support import files
 
@@ -51,6 +53,11 @@ class Plan:
     """What `rltrain resume` has laid over every job."""
     config_version: int = 1
     """Of the rltrain that launched it, whose defaults all of its jobs keep."""
+    signature: str | None = None
+
+    @property
+    def signed(self) -> list[Any]:
+        return [self.arguments, self.changes, self.cwd]
 
 
 @dataclass
@@ -75,8 +82,25 @@ class SweepFolder:
     def read_plan(self) -> Plan:
         return _read(self.path / SWEEP_FILE, Plan)
 
+    def admitted_plan(self) -> Plan:
+        """The plan, once there is consent to the code that launching it would run."""
+        plan = self.read_plan()
+        if not trust.is_own(plan.signed, plan.signature):
+            actions = named_code.in_arguments([*plan.arguments, *plan.changes])
+            # Its working directory goes on Python's path, and submitit unpickles what it finds in its folder.
+            cwd = Path(plan.cwd).resolve()
+            if cwd.is_dir() and cwd != Path.cwd():
+                actions += (
+                    [f"the modules in {cwd}"]
+                    if any(pkgutil.iter_modules([str(cwd)])) or any(cwd.glob("*-info"))
+                    else []
+                )
+            actions += [f"the pickles in {self.path / '.submitit'}"] * (self.path / ".submitit").exists()
+            trust.require(self.path / SWEEP_FILE, actions)
+        return plan
+
     def write_plan(self, plan: Plan) -> None:
-        _write(self.path / SWEEP_FILE, plan)
+        _write(self.path / SWEEP_FILE, dataclasses.replace(plan, signature=trust.sign(plan.signed)))
 
     def discard(self) -> None:
         """Free the folder of a sweep that was refused before its first job."""
@@ -99,7 +123,7 @@ class SweepFolder:
 
     def result(self, job: JobRecord) -> dict[str, Any] | None:
         path = self.path / job.folder / RESULT_FILE
-        return json.loads(path.read_text()) if path.exists() else None
+        return json.loads(path.read_bytes()) if path.exists() else None
 
     def lock(self, name: int | str) -> filelock.BaseFileLock:
         """Held by a job, or the launcher, while it runs. A process never waits for itself."""
@@ -118,7 +142,7 @@ def _write(path: Path, record: Any) -> None:
 
 def _read(path: Path, record_class: Any) -> Any:
     try:
-        values = json.loads(path.read_text())
+        values = json.loads(path.read_bytes())
         found = values.pop("format_version")
         if found <= FORMAT_VERSION:
             return record_class(**values)

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 import signal
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from rltrain.config import compose, typed
+from rltrain.config import compose, references, typed
 from rltrain.config.overriding import with_overrides
 from rltrain.config.registry import KINDS
 from rltrain.config.schema import Config
@@ -23,13 +24,14 @@ from rltrain.persistence.migrations import VERSION
 from rltrain.sweeps.folder import JobRecord, Objective, Plan, SweepFolder
 
 _log = logging.getLogger("rltrain")
+_GRACE_SECONDS = 3600 if "SLURM_JOB_ID" in os.environ else 30
 
 
 def run_job(composed: DictConfig, sweep: SweepFolder, *, in_worker: bool) -> float | None:
     """The objective, or `None` for a job that failed or was stopped. A failure is recorded and not raised."""
     settings, plan = HydraConfig.get(), sweep.read_plan()
     folder = os.path.relpath(Path(settings.runtime.output_dir).resolve(), sweep.path)
-    job = JobRecord(int(settings.job.num), folder, list(settings.overrides.task))
+    job = JobRecord(int(settings.job.num), folder, compose.task_overrides(settings))
     if in_worker:
         # The launching process answers Ctrl-C. A worker that died of it would take the others along, unsaved.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -50,10 +52,10 @@ def run_job(composed: DictConfig, sweep: SweepFolder, *, in_worker: bool) -> flo
             if not in_worker:
                 raise
         except UserError as error:
-            job.error = str(error)
+            job.error = references.hidden(str(error))
             _log.error("Job %d failed: %s", job.number, error)
         except Exception as error:
-            job.error = traceback.format_exception_only(error)[-1].strip()
+            job.error = references.hidden(traceback.format_exception_only(error)[-1].strip())
             _log.error("Job %d failed:\n%s", job.number, traceback.format_exc().rstrip())
         sweep.write_job(job)
     return None
@@ -66,7 +68,7 @@ def _train(composed: DictConfig, job: JobRecord, sweep: SweepFolder, plan: Plan)
             raise UserError(f"Job {other.number} has the same folder. Put ${{hydra.job.num}} in hydra.sweep.subdir.")
     if not plan.changes and (result := sweep.result(job)):
         return result
-    with _requeue_after_saving() as requeue_is_due:
+    with _requeue_after_saving(sweep) as requeue_is_due:
         from rltrain.sweeps.stopping import StopWhen
         from rltrain.training import launch
 
@@ -111,7 +113,7 @@ def _objective(result: dict[str, Any], sweep: SweepFolder, plan: Plan) -> float 
 
 
 @contextlib.contextmanager
-def _requeue_after_saving() -> Iterator[Callable[[], bool]]:
+def _requeue_after_saving(sweep: SweepFolder) -> Iterator[Callable[[], bool]]:
     """submitit's handler of SIGUSR2 requeues the job and exits on the spot. Hold it back until the run is saved."""
     if not hasattr(signal, "SIGUSR2") or not callable(requeue := signal.getsignal(signal.SIGUSR2)):
         yield lambda: False
@@ -120,7 +122,11 @@ def _requeue_after_saving() -> Iterator[Callable[[], bool]]:
     signal.signal(signal.SIGUSR2, lambda number, frame: received.append(number))
     try:
         yield lambda: bool(received)
-    except (KeyboardInterrupt, SystemExit):
+    except (KeyboardInterrupt, SystemExit) as stop:
+        # Slurm preempts with SIGTERM, and sends SIGUSR2 some time later. After scancel, it kills the job instead.
+        deadline = time.monotonic() + (_GRACE_SECONDS if isinstance(stop, SystemExit) else 0)
+        while not received and not sweep.stop_flag.exists() and time.monotonic() < deadline:
+            time.sleep(0.1)
         if received:
             requeue(signal.SIGUSR2, None)
         raise

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-import shlex
 import time
 import uuid
 from collections.abc import Iterator
@@ -17,11 +16,13 @@ from omegaconf import DictConfig
 from rltrain.config import compose
 from rltrain.errors import UserError
 from rltrain.persistence.migrations import VERSION
+from rltrain.support.console import command_line
 from rltrain.support.signals import leave, on_stop_signals
 from rltrain.sweeps import backends, table
 from rltrain.sweeps.folder import Objective, Plan, SweepFolder
 
 _log = logging.getLogger("rltrain")
+_HYDRAS_FILES = ("multirun.yaml", "optimization_results.yaml")
 
 
 @contextlib.contextmanager
@@ -32,6 +33,10 @@ def launched(config: DictConfig, arguments: list[str], resumed: Plan | None) -> 
         raise UserError(
             f"{sweep.path} already holds a sweep. Continue it with `{_resume_command(sweep)}`, "
             "or choose another hydra.sweep.dir."
+        )
+    for name in (name for name in _HYDRAS_FILES if (sweep.path / name).exists() and not resumed):
+        raise UserError(
+            f"{sweep.path} already holds {name}, which a sweep would write. Choose another hydra.sweep.dir."
         )
     plan = _plan(config, arguments, resumed)
     on_cluster = backends.class_name(config.hydra.launcher) == "SlurmLauncher"
@@ -69,7 +74,7 @@ def _plan(config: DictConfig, arguments: list[str], resumed: Plan | None) -> Pla
     name = f"{time.strftime('%Y-%m-%d-%H-%M-%S')}-{uuid.uuid4().hex[:4]}"
     plan = resumed or Plan(name, arguments, os.getcwd(), config_version=VERSION)
     objective = plan.objective or str(config.objective)
-    for override in map(compose.parse, config.hydra.overrides.task):
+    for override in map(compose.parse, compose.task_overrides(config.hydra)):
         if override.key_or_group == "objective" and override.is_sweep_override():
             raise UserError(f"A sweep has one objective, so {override.input_line} cannot work. Name one metric.")
     search = backends.class_name(config.hydra.sweeper) == "OptunaSweeper"
@@ -89,7 +94,7 @@ def _conclude(sweep: SweepFolder, plan: Plan, resumed: Plan | None) -> None:
 
 
 def _resume_command(sweep: SweepFolder) -> str:
-    return shlex.join(["rltrain", "resume", str(sweep.path)])
+    return command_line("resume", sweep.path)
 
 
 def _stop_jobs(sweep: SweepFolder, number: int) -> None:

@@ -11,6 +11,8 @@ _POLL_SECONDS = 0.2  # an iteration can be a single env step, and the question m
 
 
 class StopWhen(Callback):
+    dispensable = True
+
     def __init__(self, is_due: Callable[[], bool]) -> None:
         super().__init__()
         self._is_due, self._next_poll = is_due, 0.0

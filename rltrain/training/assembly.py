@@ -22,7 +22,7 @@ from rltrain.sampling.evaluation import Evaluator
 from rltrain.spaces import Spaces
 from rltrain.support.means import Means
 from rltrain.support.seeding import derive_seed, repeatable_gpu
-from rltrain.training.budget import Budget, choose_device, choose_threads
+from rltrain.training.budget import Budget, check_memory, choose_device, choose_threads
 from rltrain.training.callbacks import Callback
 from rltrain.training.feed import with_dataset
 from rltrain.training.learner import Learner
@@ -54,7 +54,7 @@ def assemble(
 ) -> Assembly:
     """Whatever needs closing goes on `stack`. Nothing is written, so a refusal leaves no trace.
 
-    `stored` has the policies of the checkpoint that the run is about to go on from. `job` is its number in a sweep.
+    `stored` is the checkpoint that the run is about to go on from. `job` is its number in a sweep.
     """
     for package, error in Registry(config.plugins).broken.items():
         logging.getLogger("rltrain").warning("Going on without %s, which failed to import (%s).", package, error)
@@ -82,6 +82,7 @@ def assemble(
     if saved:
         for name, agent in {name: agent for agent, name in roster.policy_of.items() if name in roster.trained}.items():
             saved.initialize(roster.modules[name], saved.policy_for(agent))
+    check_memory(roster.modules.values(), runner.steps_per_action * (getattr(runner, "fragment_length", None) or 0))
     learners = {name: Learner(roster.modules[name], runner) for name in roster.trained}
     for learner in learners.values():
         stack.callback(learner.buffer.close)
@@ -131,9 +132,8 @@ def problem_of(
 
 def _with_layers_of(saved: PolicyFile, agent: Agent, config: Config) -> Config:
     """Weights mean the same only in the same layers and units, whatever the defaults are by now."""
-    settings = saved.settings(saved.policy_for(agent))
-    inherited = config.unset & settings.keys() & {"normalize", *config.model.inherited, *config.algorithm.inherited}
-    return with_values(config, {key: settings[key] for key in inherited})
+    inherited = config.unset & {"normalize", *config.model.inherited, *config.algorithm.inherited}
+    return with_values(config, saved.settings(saved.policy_for(agent), sorted(inherited)))
 
 
 def _settle_hardware(

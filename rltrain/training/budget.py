@@ -5,11 +5,13 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import psutil
 import torch
 
 from rltrain.config.schema import Config, StopConfig
 from rltrain.errors import UserError
 from rltrain.policy.module import PolicyModule
+from rltrain.trees import leaves
 
 _COMPILE_SECONDS, _LOOP_SECONDS = 12.0, 8.0  # a cold compile, about, and what a memory model adds to it
 _FEWEST_STEPS = 10_000  # about what even an easy task takes to learn
@@ -44,6 +46,23 @@ class Budget:
         if self.env_steps == self.updates == math.inf:
             return seconds / self.seconds
         return max(env_steps / self.env_steps, updates / self.updates)
+
+
+def check_memory(modules: Iterable[PolicyModule], fragment_steps: int) -> None:
+    """Sizes that are each within their limits can still multiply to more than the machine has."""
+    limit = psutil.virtual_memory().total
+    for module in modules:
+        row = 64 + sum(leaf.itemsize * math.prod(leaf.shape[1:]) for leaf in leaves(module.columns))
+        frames = max(len(view.shifts) for view in module.pipeline.views.values())
+        for what, size, keys in (
+            ("A fragment", fragment_steps * row, "runner.num_envs or runner.fragment_length"),
+            ("A batch", module.batch_size * row * frames, "algorithm.batch_size"),
+        ):
+            if size > limit:
+                raise UserError(
+                    f"{what} would take {size / 1e9:,.0f} GB, and the limit is this machine's {limit / 1e9:,.0f} GB. "
+                    f"Lower {keys}."
+                )
 
 
 def _work(module: PolicyModule) -> int:

@@ -36,6 +36,9 @@ class EpisodeResult(NamedTuple):
 class Callback:
     """The `callback` plugin: `factory(config)`. Override what you need."""
 
+    dispensable = False
+    """Whether a run that was given it in Python may resume without it, as with one that only prints."""
+
     def __init__(self, config: Any = None) -> None:
         self.config = config
 

@@ -1,11 +1,11 @@
 """At its end, a run that has not learned says so, with the likely cause and the override to try."""
 
 import math
-import shlex
 from pathlib import Path
 
 from rltrain.config.problem import Problem
 from rltrain.config.schema import PolicyConfig
+from rltrain.support.console import command_line
 from rltrain.training.assembly import Assembly
 from rltrain.training.history import History, Level
 from rltrain.training.progress import Progress
@@ -25,7 +25,7 @@ def diagnose(parts: Assembly, progress: Progress, history: History, directory: P
     if steps < (_FEWEST_STEPS if progress.online else _FEWEST_UPDATES) or progress.stop_reason not in _BUDGETS:
         return []
     counter = "env_steps" if progress.online else "updates"
-    longer = shlex.join(["rltrain", "resume", str(directory), f"stop.{counter}={3 * steps}"])
+    longer = command_line("resume", directory, f"stop.{counter}={3 * steps}")
     *earlier, last = (history.level(steps * i / 5, steps * (i + 1) / 5) for i in range(5))
     first, best = history.start(_FIRST_EPISODES), max(filter(None, earlier), default=None)
     if first and last and best:

@@ -5,26 +5,28 @@ import inspect
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+import shutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import filelock
-from omegaconf import OmegaConf
-
-from rltrain.config import compose, typed
+from rltrain.config import compose, references, typed
 from rltrain.config.overriding import check_resumable, with_values
 from rltrain.config.schema import Config
 from rltrain.errors import UserError
-from rltrain.persistence import provenance
+from rltrain.persistence import provenance, run_folder, sources
 from rltrain.persistence.checkpoints import Checkpoints
 from rltrain.persistence.layout import CONFIG_FILE, POLICY_FILE, RESULT_FILE
-from rltrain.persistence.migrations import VERSION, VERSION_KEY
-from rltrain.persistence.saved_run import GIVEN_IN_PYTHON, SavedRun
-from rltrain.support import files
+from rltrain.persistence.migrations import VERSION
+from rltrain.persistence.saved_run import GIVEN_IN_PYTHON, SavedRun, write_config
+from rltrain.persistence.sources import Sources
+from rltrain.persistence.trust import trusting
+from rltrain.support import files, states
+from rltrain.support.console import command_line
 from rltrain.support.seeding import derive_seed, global_generators
-from rltrain.training.assembly import assemble
+from rltrain.training import gifts
+from rltrain.training.assembly import Assembly, assemble
 from rltrain.training.callbacks import Callback
 from rltrain.training.driver import drive
 from rltrain.training.interrupts import INTERRUPTED, deferred_signals
@@ -32,6 +34,7 @@ from rltrain.training.run import Run
 from rltrain.training.saver import Saver
 from rltrain.training.session import Session
 
+log = logging.getLogger("rltrain")
 EnvFactory = Callable[..., Any]
 
 
@@ -48,7 +51,7 @@ class Result:
 
     @classmethod
     def read(cls, run_dir: Path) -> "Result":
-        values = json.loads((run_dir / RESULT_FILE).read_text())
+        values = json.loads((run_dir / RESULT_FILE).read_bytes())
         return cls(run_dir=run_dir, metrics=values, **{name: values[name] for name in _HEADLINE})
 
     def __str__(self) -> str:
@@ -61,15 +64,23 @@ _HEADLINE = ("env_steps", "updates", "train_seconds", "eval_return_mean", "stop_
 
 
 def train(
-    overrides: Sequence[str] = (), *, env: EnvFactory | None = None, callbacks: Sequence[Callback] = ()
+    overrides: Sequence[str] = (),
+    *,
+    env: EnvFactory | None = None,
+    callbacks: Sequence[Callback] = (),
+    trust: bool = False,
 ) -> Result:
-    """Train as the command line would. `env` is a class or factory that takes the place of `env.id`."""
-    overrides = overrides.split() if isinstance(overrides, str) else list(overrides)
+    """Train as the command line would. `env` is a class or factory that takes the place of `env.id`.
+
+    `trust` lets the runs that the overrides name, as opponents say, run their own code.
+    """
+    overrides = list(map(compose.without_secrets, overrides.split() if isinstance(overrides, str) else overrides))
     composed = compose.compose(overrides)
     config = typed.from_composed(composed)
     if env is not None:
         config = with_values(config, {"env.id": _name_of(env)})
-    return start(config, Path(composed.hydra.run.dir), overrides=overrides, env=env, callbacks=callbacks)
+    with trusting(trust):
+        return start(config, Path(composed.hydra.run.dir), overrides=overrides, env=env, callbacks=callbacks)
 
 
 def start(
@@ -84,13 +95,9 @@ def start(
 ) -> Result:
     """A new run. `overrides` and `sweep` are for the record, and `job` is its number in that sweep."""
     directory = directory.resolve()
-    with _locked(directory):
-        if (directory / CONFIG_FILE).exists():
-            raise UserError(
-                f"{directory} already holds a run. Continue it with `rltrain resume {directory}`, "
-                "or choose another hydra.run.dir."
-            )
-        return _execute(config, directory, env, callbacks, origin=(overrides, sweep), job=job)
+    with run_folder.locked(directory):
+        run_folder.check_free(directory)
+        return _execute(config, directory, env, callbacks, _Origin(overrides, sweep, job))
 
 
 def resume(
@@ -99,84 +106,113 @@ def resume(
     *,
     env: EnvFactory | None = None,
     callbacks: Sequence[Callback] = (),
+    drop_callbacks: bool = False,
+    trust: bool = False,
 ) -> Result:
-    """Continue a run in its own directory, from its newest whole checkpoint. The overrides can raise the budget."""
-    saved = SavedRun(run_dir, overrides)
-    check_resumable(overrides, run_dir)
-    if env is None and saved.config.value("env.id") == GIVEN_IN_PYTHON:
-        raise UserError("This run's env was given in Python. Pass it again, as env=..., or name it with env.id.")
-    with _locked(saved.directory):
-        if (saved.directory / RESULT_FILE).exists() and not any(
-            item.lstrip("+").startswith("stop.") for item in overrides
-        ):
-            logging.getLogger("rltrain").info(
-                "This run is finished. To train on, raise stop.env_steps or stop.updates."
-            )
-            return Result.read(saved.directory)
-        return _execute(saved.config, saved.directory, env, callbacks, origin=None)
+    """Continue a run in its own directory, from its newest whole checkpoint. The overrides can raise the budget.
+
+    Given an earlier checkpoint, it starts there, in a new directory. Callbacks that the run was given in Python must be
+    given again, unless `drop_callbacks` is set. `trust` lets somebody else's run use the code that it names.
+    """
+    overrides, path = list(map(compose.without_secrets, overrides)), Path(run_dir).resolve()
+    with trusting(trust), contextlib.ExitStack() as stack:
+        saved = SavedRun(path, overrides)
+        check_resumable(overrides, saved.config, run_dir)
+        if env is None and saved.config.value("env.id") == GIVEN_IN_PYTHON:
+            raise UserError("This run's env was given in Python. Pass it again, as env=..., or name it with env.id.")
+        directory = saved.directory
+        if path.is_file() and path not in (directory / POLICY_FILE, directory / CONFIG_FILE):
+            if "run" not in states.load(path, version=VERSION):
+                raise UserError(f"{run_dir} is no checkpoint. To train on from its weights, pass init_from={run_dir}.")
+            if [path] != Checkpoints(directory, keep=1).paths()[-1:]:
+                directory = run_folder.branch(directory, path)
+                stack.push(lambda kind, *_: _discard_if_refused(directory, kind))
+                log.info("The run has later checkpoints, so this one goes on in %s.", directory)
+        stack.enter_context(run_folder.locked(directory))
+        keys = [compose.parse(override).key_or_group for override in overrides]
+        if (directory / RESULT_FILE).exists() and not any(key.startswith("stop.") for key in keys):
+            log.info("This run is finished. To train on, raise stop.env_steps or stop.updates.")
+            return Result.read(directory)
+        if saved.seal.has_own_facts and os.path.isdir(cwd := saved.seal.facts["cwd"]):
+            stack.enter_context(contextlib.chdir(cwd))  # relative paths mean what they meant, in an env's code too
+        dropped = ["callbacks"] * drop_callbacks + ["opponent"] * ("eval.opponent" in keys)
+        return _execute(saved.config, directory, env, callbacks, _Resumption(saved.seal.sources, dropped))
+
+
+def _discard_if_refused(branch: Path, failure: type[BaseException] | None) -> None:
+    if failure is UserError and len(Checkpoints(branch, keep=1).paths()) == 1 and not (branch / POLICY_FILE).exists():
+        shutil.rmtree(branch)
+
+
+class _Origin(NamedTuple):
+    overrides: Sequence[str]
+    sweep: str | None
+    job: int | None
+
+
+class _Resumption(NamedTuple):
+    sources: Sources
+    dropped: list[str]
+    """Of what the run was given, the kinds that the user has let go."""
 
 
 def _execute(
-    config: Config,
-    directory: Path,
-    env: EnvFactory | None,
-    callbacks: Sequence[Callback],
-    origin: tuple[Sequence[str], str | None] | None,
-    job: int | None = None,
+    config: Config, directory: Path, env: EnvFactory | None, callbacks: Sequence[Callback], how: _Origin | _Resumption
 ) -> Result:
-    checkpoints = Checkpoints(directory, keep=config.checkpoint.keep)
-    state = None if origin else checkpoints.load_newest()
-    # Only a run that was killed before its first step starts over.
-    if not origin and not state and ((directory / POLICY_FILE).exists() or not config.checkpoint.enabled):
-        raise UserError(f"{directory} has no checkpoint. To keep its weights, start a run with init_from={directory}.")
+    checkpoints, state, given = Checkpoints(directory, keep=config.checkpoint.keep), None, gifts.of(config, callbacks)
+    if isinstance(how, _Resumption):
+        state = checkpoints.load_newest()
+        # Only a run that was killed before its first step starts over.
+        if not state and ((directory / POLICY_FILE).exists() or not config.checkpoint.enabled):
+            raise UserError(
+                f"{directory} has no checkpoint. To keep its weights, start a run with init_from={directory}."
+            )
+        gifts.check(given, state["run"]["given"] if state else {}, how.dropped)
+    # After the start, the policies that it was made from are in its checkpoints.
+    references.check_set(
+        {k: v for k, v in config.all_references.items() if not (state and k[0] in ("init_from", "policies"))}
+    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(global_generators(derive_seed(config.seed, "globals")))
-        parts = assemble(
-            config, stack, env=env, callbacks=callbacks, stored=state["policies"] if state else None, job=job
-        )
+        job = how.job if isinstance(how, _Origin) else None
+        parts = assemble(config, stack, env=env, callbacks=callbacks, stored=state, job=job)
         values = typed.to_dict(parts.config)
-        record = provenance.record(directory, values, *origin) if origin else provenance.read(directory)
-        session = Session(parts, directory, record, Saver(config.checkpoint, directory, parts.roster, checkpoints))
+        record = provenance.record(directory, how.overrides, how.sweep) if isinstance(how, _Origin) else None
+        record = record or provenance.read(directory) or provenance.record(directory, (), None)
+        copies = _copy_sources(directory, values, parts, how.sources if isinstance(how, _Resumption) else {})
+        saver = Saver(config.checkpoint, directory, parts.roster, checkpoints, copies)
+        session = Session(parts, directory, record, saver, given)
         session.open(state, stack)
-        # From here on, the folder is a run.
-        files.write_text(directory / CONFIG_FILE, OmegaConf.to_yaml(values | {VERSION_KEY: VERSION}))
+        write_config(directory, values, copies)  # from here on, the folder is a run
         (directory / RESULT_FILE).unlink(missing_ok=True)
         with deferred_signals(session.run):
             session.start()
             parts.runner.sync()
-            drive(parts.runner, parts.learners, session)
+            with session.saved_if_an_env_fails():
+                drive(parts.runner, parts.learners, session)
             session.save()
             if session.run.stop_reason == INTERRUPTED:
-                logging.getLogger("rltrain").warning("Saved. Continue with: rltrain resume %s", directory)
+                log.warning("Saved. Continue with: %s", command_line("resume", directory))
             else:
                 findings = session.finish()
                 _write_result(session.run, findings)
     return Result.read(directory)
 
 
+def _copy_sources(directory: Path, values: dict[str, Any], parts: Assembly, earlier: Sources) -> Sources:
+    needed: dict[Path, Path] = {}
+    for config in (values, *(module.config_values for module in parts.roster.modules.values())):
+        needed |= sources.needed_by(config if config is values else config | {"env": {}})
+    for file in (file for file in needed if str(file) in earlier):
+        if sources.digest(file) != earlier[str(file)]["sha256"]:
+            log.warning("%s has been edited, and the run goes on with it as it is now.", file)
+    return sources.copy(directory, needed, earlier)
+
+
 def _write_result(run: Run, findings: list[str]) -> None:
     counters = {"env_steps": run.env_steps, "updates": run.updates, "train_seconds": run.seconds}
     values = {**dict.fromkeys(_HEADLINE), **run.metrics, **run.timers, **counters, "stop_reason": run.stop_reason}
     files.write_json(run.directory / RESULT_FILE, values | {"diagnosis": findings})
-
-
-@contextlib.contextmanager
-def _locked(directory: Path) -> Iterator[None]:
-    """The system drops this lock when its process dies, however it dies."""
-    directory.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(directory / ".lock", blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise UserError(f"Another process is training in {directory}. Stop it, or choose another folder.") from None
-    try:
-        yield
-    finally:
-        if [path.name for path in directory.iterdir()] == [".lock"]:  # the run was refused
-            (directory / ".lock").unlink()
-            with contextlib.suppress(OSError):
-                directory.rmdir()
-        lock.release()
 
 
 def _name_of(factory: EnvFactory) -> str:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 from rltrain.accelerate import Accelerator
@@ -16,7 +15,7 @@ from rltrain.config.registry import Registry
 from rltrain.config.schema import Config, PolicyConfig
 from rltrain.episodes.columnar import DEFAULT_POLICY
 from rltrain.errors import UserError, unknown
-from rltrain.persistence.policy_file import PolicyFile
+from rltrain.persistence.policy_file import PolicyFile, admitted_config
 from rltrain.policy.lineup import Agent, Lineup
 from rltrain.policy.module import PolicyModule
 from rltrain.spaces import Spaces
@@ -42,7 +41,7 @@ def build_roster(
     problem: Problem,
     stored: Mapping[str, Any],
 ) -> Roster:
-    """A policy with settings of its own takes them from `stored`, if it is there: today's defaults may be others."""
+    """A policy with settings of its own takes them from the `stored` checkpoint: today's defaults may be others."""
     if None in agents and (config.policies or config.self_play.pool or config.eval.opponent):
         raise UserError(
             "policies, self_play and eval.opponent are for several agents. Pass env=pettingzoo, or drop them."
@@ -57,8 +56,10 @@ def build_roster(
                 f"has {agents[other]}. Give '{other}' a policy of its own."
             )
         entry = config.policies.get(name, PolicyConfig())
-        if name in stored and (entry.algorithm or entry.overrides or entry.load):
-            modules[name] = PolicyModule(name, _as_stored(stored[name]["config"], config), agents[first], accelerator)
+        written = [config.references.get(("policies", name, "overrides", i), o) for i, o in enumerate(entry.overrides)]
+        entry = dataclasses.replace(entry, overrides=written)
+        if name in stored.get("policies", ()) and (entry.algorithm or entry.overrides or entry.load):
+            modules[name] = PolicyModule(name, _as_stored(stored, name, config), agents[first], accelerator)
         else:
             own_problem = dataclasses.replace(problem, spaces=agents[first])
             modules[name] = build_policy(name, entry, config, first, own_problem, accelerator)
@@ -108,11 +109,11 @@ def _with_policy_of(source: Config, config: Config) -> Config:
     return dataclasses.replace(config, **{name: getattr(source, name) for name in _OF_A_POLICY})
 
 
-def _as_stored(values: Mapping[str, Any], config: Config) -> Config:
-    """The run's plugin files may have moved since. A loaded policy may have others besides."""
-    names = {Path(file).name for file in config.plugins}
-    plugins = [*config.plugins, *(file for file in values["plugins"] if Path(file).name not in names)]
-    return typed.from_dict({**values, "plugins": plugins, "logger": {}, "callback": {}})
+def _as_stored(stored: Mapping[str, Any], name: str, config: Config) -> Config:
+    """The run's plugin files may have moved since. A loaded policy has its own."""
+    saved = stored["policies"][name]
+    own = config.plugins if not config.policies[name].load else None
+    return typed.from_dict(admitted_config(saved, stored["path"], own))
 
 
 def _default_mapping(config: Config, agents: Mapping[Agent, Spaces]) -> dict[Agent, str]:

@@ -8,7 +8,8 @@ from rltrain.config import typed
 from rltrain.config.schema import Config
 from rltrain.errors import UserError, unknown
 from rltrain.persistence.layout import RESULT_FILE
-from rltrain.protocols import BatchedEnv, Runner
+from rltrain.protocols import Runner
+from rltrain.sampling.evaluation import Evaluator
 from rltrain.support.means import Means
 from rltrain.training.learner import Learner
 from rltrain.training.progress import Progress
@@ -39,19 +40,19 @@ class Run:
         learners: Mapping[str, Learner],
         progress: Progress,
         runner: Runner,
-        eval_envs: BatchedEnv | None,
+        evaluator: Evaluator | None,
         logged: Means,
         request_checkpoint: Callable[[], None],
     ) -> None:
         self.config, self.directory, self.learners = config, directory, learners
         self.provenance = provenance
         """`run.json`: an `id` that lasts across resumes, the `overrides`, the name of its `sweep`, and more."""
-        self._progress, self._runner, self._eval_envs, self._logged = progress, runner, eval_envs, logged
+        self._progress, self._runner, self._evaluator, self._logged = progress, runner, evaluator, logged
         self._request_checkpoint = request_checkpoint
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The config as plain values."""
+        """The config as plain values, with references in place of secrets."""
         return typed.to_dict(self.config)
 
     @property
@@ -84,6 +85,6 @@ class Run:
         return self._runner.call_envs(method, *args, **kwargs)
 
     def call_eval_envs(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
-        if self._eval_envs is None:
+        if self._evaluator is None:
             raise UserError("This run has no evaluation envs. Set env.id, and eval.episodes to 1 or more.")
-        return self._eval_envs.call(method, *args, **kwargs)
+        return self._evaluator.call_envs(method, *args, **kwargs)

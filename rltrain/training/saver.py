@@ -12,7 +12,8 @@ from rltrain.errors import UserError
 from rltrain.persistence.checkpoints import Checkpoints
 from rltrain.persistence.layout import BEST_FILE, POLICY_FILE
 from rltrain.persistence.migrations import VERSION
-from rltrain.persistence.policy_file import policy_state
+from rltrain.persistence.policy_file import policy_state, seal_of
+from rltrain.persistence.sources import Sources
 from rltrain.support import states
 from rltrain.training.progress import Progress
 from rltrain.training.roster import Roster
@@ -21,10 +22,18 @@ StateGetter = Callable[[], dict[str, Any]]
 
 
 class Saver:
-    def __init__(self, config: CheckpointConfig, directory: Path, roster: Roster, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, config: CheckpointConfig, directory: Path, roster: Roster, checkpoints: Checkpoints, copies: Sources
+    ) -> None:
         self._config, self._directory, self._roster, self._checkpoints = config, directory, roster, checkpoints
-        best = directory / BEST_FILE  # it may be newer than the checkpoint
-        self._best = states.load(best, version=VERSION)["eval_return_mean"] if best.exists() else -math.inf
+        self._seals = {name: seal_of(module, copies) for name, module in roster.modules.items()}
+        self._best = -math.inf
+        if (best := directory / BEST_FILE).exists():  # it may be newer than the checkpoint
+            try:
+                self._best = states.load(best, version=VERSION)["eval_return_mean"]
+            except states.DamagedFileError as error:
+                logging.getLogger("rltrain").warning("%s The next evaluation will replace it.", error)
+        self.saved_iteration = -1
         self.request()  # the first checkpoint comes before the first step
 
     def request(self) -> None:
@@ -59,6 +68,7 @@ class Saver:
             states.save(self._directory / POLICY_FILE, policy, version=VERSION)
         if self._config.enabled:
             self._checkpoints.save(policy | state(), iteration=iteration)
+        self.saved_iteration = iteration
 
     def _policy(self) -> dict[str, Any]:
-        return policy_state(self._roster.modules, self._roster.policy_of, self._roster.trained)
+        return policy_state(self._roster.modules, self._roster.policy_of, self._roster.trained, self._seals)

@@ -1,14 +1,16 @@
 """What falls due around the driver's iterations: schedules, callbacks, rows of metrics, checkpoints and the end."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rltrain.protocols import Sample
+from rltrain.support.console import command_line
 from rltrain.support.seeding import global_state, set_global_state
 from rltrain.training.assembly import Assembly
 from rltrain.training.budget import compile_after
@@ -22,7 +24,9 @@ from rltrain.training.saver import Saver
 
 
 class Session:
-    def __init__(self, parts: Assembly, directory: Path, provenance: Mapping[str, Any], saver: Saver) -> None:
+    def __init__(
+        self, parts: Assembly, directory: Path, provenance: Mapping[str, Any], saver: Saver, given: Mapping[str, Any]
+    ) -> None:
         config, runner = parts.config, parts.runner
         self._parts, self._saver, self._goal = parts, saver, config.stop.episode_return
         self.progress = Progress(parts.budget, online=runner.steps_per_action > 0)
@@ -36,11 +40,14 @@ class Session:
             learners=parts.learners,
             progress=self.progress,
             runner=runner,
-            eval_envs=parts.evaluator.envs if parts.evaluator else None,
+            evaluator=parts.evaluator,
             logged=parts.logged,
             request_checkpoint=saver.request,
         )
-        self._history = History()
+        self._history, self._given = History(), given
+        self._unsettled = False
+        """Set while an iteration is half done, from its sampling's end to its own, but not during an evaluation."""
+        self._runner_state: dict[str, Any] = {}
         names = [type(callback).__name__ for callback in parts.callbacks]
         self._callbacks = {f"{name} {names[:i].count(name)}": parts.callbacks[i] for i, name in enumerate(names)}
         self._episode_callbacks = [c for c in parts.callbacks if type(c).on_episode_end is not Callback.on_episode_end]
@@ -68,6 +75,7 @@ class Session:
         self._close_iteration()
 
     def end_sampling(self) -> None:
+        self._unsettled = True
         self.progress.timers["sample_seconds"] += self.progress.tick()
 
     def end_iteration(self, sample: Sample) -> None:
@@ -88,6 +96,19 @@ class Session:
 
     def save(self) -> None:
         self._saver.save(self.progress, self._state)
+
+    @contextlib.contextmanager
+    def saved_if_an_env_fails(self) -> Iterator[None]:
+        """Sampling and evaluating leave the learners as the last iteration did."""
+        try:
+            yield
+        except Exception:
+            if not self._unsettled and self._saver.saved_iteration < self.progress.iterations:
+                with contextlib.suppress(Exception):  # the first error is the one to show
+                    self._saver.save(self.progress, functools.partial(self._state, after_failure=True))
+                    resume = command_line("resume", self.run.directory)
+                    logging.getLogger("rltrain").warning("The last whole iteration is saved. Continue with: %s", resume)
+            raise
 
     def finish(self) -> list[str]:
         """The last row of metrics. Returns what is wrong, if the run has not learned."""
@@ -112,6 +133,7 @@ class Session:
         if not self.progress.stop_reason:  # the last row is written by `finish`
             self._reporter.write_if_due()
             self._saver.save_if_due(self.progress, self._state)
+        self._unsettled = False
 
     def _end_episodes(self, policy: str, finished: Mapping[str, np.ndarray]) -> None:
         self._reporter.add_episodes(policy, finished)
@@ -134,7 +156,9 @@ class Session:
 
     def _evaluate(self) -> dict[str, float]:
         evaluator = self._parts.evaluator
+        was, self._unsettled = self._unsettled, False
         results = (evaluator.evaluate() if evaluator else {}) | self._parts.runner.evaluate()
+        self._unsettled = was
         for callback in self._parts.callbacks if results else ():
             callback.on_evaluation_end(self.run, results)
         if "eval_return_mean" in results:
@@ -142,14 +166,21 @@ class Session:
             self._saver.keep_if_best(results["eval_return_mean"], self.progress.env_steps)
         return results
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self, *, after_failure: bool = False) -> dict[str, Any]:
+        evaluation = None
+        # Envs that have failed may not answer. Those of the last checkpoint then stand in.
+        with contextlib.suppress(*[Exception] * after_failure):
+            self._runner_state = self._parts.runner.state_dict()
+            evaluation = self._parts.evaluator and self._parts.evaluator.state_dict()
         run = self._reporter.state_dict()
         run["counters"] |= self.progress.counters()
         run |= {
             "timers": self.progress.timers,
             "changes": self._accelerator.changes,
             "history": self._history.state_dict(),
-            "runner": self._parts.runner.state_dict(),
+            "runner": self._runner_state,
+            "evaluation": evaluation,
+            "given": self._given,
             "learners": {name: learner.state_dict() for name, learner in self._parts.learners.items()},
             "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
         }
@@ -164,6 +195,8 @@ class Session:
         self._reporter.load_state_dict(run)
         self._history.load_state_dict(run["history"])
         self._parts.runner.load_state_dict(run["runner"])
+        if self._parts.evaluator and run["evaluation"]:
+            self._parts.evaluator.load_state_dict(run["evaluation"])
         for name, learner in self._parts.learners.items():
             learner.load_state_dict(run["learners"][name])
         for name, callback in self._callbacks.items():

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -116,6 +117,7 @@ class SignalConfig:
     name_of_signal: str = "SIGINT"
     seed: int = 0
     to: str = "self"
+    later: str = ""
 
 
 class SignalOnce(rltrain.Callback):
@@ -136,6 +138,8 @@ class SignalOnce(rltrain.Callback):
                 target = {"self": os.getpid(), "parent": os.getppid(), "group": 0}[self.config.to]
                 os.kill(target, getattr(signal, self.config.name_of_signal))
                 self.sent = True
+                if self.config.later:  # after the run has been saved
+                    threading.Timer(1.5, os.kill, [target, getattr(signal, self.config.later)]).start()
         if self.sent and not run.stop_reason:
             time.sleep(0.3)
 

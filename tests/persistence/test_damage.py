@@ -11,11 +11,13 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import rltrain
+from commands.support import weights
 from probes import Counter
 from rltrain import Callback, UserError
 from rltrain.persistence.migrations import VERSION
@@ -30,6 +32,7 @@ DQN += [
 ]
 # Tests here compare runs that began with unlike budgets, so nothing may follow from the budget.
 DQN += ["buffer.beta_schedule=constant", "algorithm.epsilon_steps=1000", "algorithm.noise_hold_steps=1000"]
+ENVS = Path(__file__).with_name("envs.py")
 KILLS = int(os.environ.get("RLTRAIN_TEST_KILLS", 3))
 
 
@@ -53,7 +56,11 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(train, rows, tmp_path):
         *DQN,
         "algorithm.lr_schedule=constant",
         "logger=[jsonl]",
-        "eval.episodes=0",
+        "eval.episodes=2",
+        "eval.every_steps=60",
+        f"env.id={ENVS}:Levels",
+        f"plugins=[{ENVS}]",
+        "callback=[curriculum]",
         "compile=false",
         "device=cpu",
     ]
@@ -74,12 +81,15 @@ def test_kills_at_random_moments_lose_and_repeat_nothing(train, rows, tmp_path):
     assert process.returncode == 128 + signal.SIGTERM
     budget = f"stop.env_steps={rows(run_dir)[-1]['env_steps'] + 100}"
     rltrain.resume(run_dir, [budget])
-    assert rows(run_dir) == rows(train(*overrides, budget, "checkpoint.enabled=false").run_dir)
+    whole = train(*overrides, budget, "checkpoint.enabled=false").run_dir
+    assert rows(run_dir) == rows(whole) and weights(run_dir).equal(weights(whole))
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(train, rows, tmp_path, notices):
     class Fill(Callback):
         """From here on no file can grow past the metrics' size plus half a row, so that a row is torn."""
+
+        dispensable = True
 
         def on_iteration_end(self, run):
             if run.iterations == 3:

@@ -45,6 +45,8 @@ CASES = {
 
 
 class Interrupt(Callback):
+    dispensable = True
+
     def on_iteration_end(self, run):
         if run.iterations in self.config:
             os.kill(os.getpid(), signal.SIGINT)

@@ -23,7 +23,9 @@ def write_run(folder, returns, overrides=(), *, finished=True, steps="env_steps"
     config = {"algorithm": {"name": "ppo", "lr": lr}, "env": {"name": "gymnasium", "id": env}, "seed": seed}
     config |= {"connector": {}, "callback": {}, "objective": "eval_return_mean", "compile": str(seed)}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
-    (folder / "run.json").write_text(json.dumps({"overrides": list(overrides)}))
+    (folder / "run.json").write_text(
+        json.dumps({"format_version": 2, "id": "", "overrides": list(overrides), "sweep": None})
+    )
     times = {"train_seconds": 10, "sample_seconds": 3, "eval_seconds": 2, "checkpoint_seconds": 0.5}
     rows = [{"env_steps": 0, steps: 100 * t, "episode_return_mean": y} | times for t, y in enumerate(returns, 1)]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"env_st' * (not finished))
@@ -132,7 +134,7 @@ def test_bad_input(warnings):
     assert "no run in" in command("report", "nowhere")
     write_run("runs/whole", [1])
     write_run("runs/damaged", [1])
-    Path("runs/damaged/run.json").write_text("{")
+    Path("runs/damaged/config.yaml").write_text("{")
     assert "Did you mean 'eval_return_mean'" in command("report", "runs", "--objective", "eval_return")
     assert "damaged is left out" in warnings[0]
     assert "must be a .html file" in command("report", "runs", "--output", "runs/whole/config.yaml")

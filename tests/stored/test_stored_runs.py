@@ -76,6 +76,8 @@ def test_a_migrated_run_resumes_again(stored):
     """Its next checkpoint cannot share rows with the old one, since their layout has changed."""
 
     class Stop(rltrain.Callback):
+        dispensable = True
+
         def on_iteration_end(self, run):
             signal.raise_signal(signal.SIGINT)
 

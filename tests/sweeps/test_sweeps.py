@@ -217,9 +217,10 @@ def test_a_relative_dataset_and_a_config_folder_of_one_s_own_under_chdir():
     assert result("sweep/1")["updates"] >= 2
 
 
-def test_a_requeued_job_saves_and_resumes_by_itself():
+@pytest.mark.parametrize("signals", [["name_of_signal=SIGUSR2"], ["name_of_signal=SIGTERM", "later=SIGUSR2"]])
+def test_a_requeued_job_saves_and_resumes_by_itself(signals):
     pytest.importorskip("submitit")
-    launcher = ["hydra/launcher=submitit_local", "callback.signal_once.name_of_signal=SIGUSR2"]
+    launcher = ["hydra/launcher=submitit_local", *(f"callback.signal_once.{item}" for item in signals)]
     assert command(*LAUNCH, *local_files(), *launcher) == 0
     assert "Requeued" in "".join(path.read_text() for path in SWEEP.glob(".submitit/*/*.out"))
     assert result("sweep/0")["started_at"] >= 64

@@ -56,7 +56,7 @@ class CQLConfig(SoftConfig):
     actor_lr: float = setting(3e-4, "Adam's learning rate for the actor", at_least=0)
     min_q_weight: float = setting(1.0, "The weight of the penalty; higher keeps closer to the data", at_least=0)
     temperature: float = setting(1.0, "Of the penalty's soft maximum", above=0)
-    num_actions: int = setting(4, "Actions drawn from each of the box, pi(s) and pi(s')", at_least=1)
+    num_actions: int = setting(4, "Actions drawn from each of the box, pi(s) and pi(s')", at_least=1, at_most=1024)
     bc_iters: int = setting(0, "Before this update, the actor clones the data", at_least=0)
     lagrangian: bool = setting(False, "Tune the penalty's weight, so that the penalty nears lagrangian_thresh")
     lagrangian_thresh: float = setting(5.0, "The penalty to aim at")

@@ -22,6 +22,8 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike, directory: str | None = N
     """Zeros. Given a directory, they live in a nameless file there, which vanishes with the array or the process."""
     size = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
     if directory is None:
+        if not hasattr(mmap, "MAP_PRIVATE"):  # Windows, which also backs a page only once it is written
+            return np.zeros(shape, dtype)
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
         advice = "MADV_HUGEPAGE" if size >= _HUGE_PAGES_FROM else "MADV_NORMAL"  # random reads are bound by the TLB
     else:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @dataclass(kw_only=True)
 class ReplayBufferConfig:
     capacity: int = setting(1_000_000, "Steps that can be sampled, summed over all envs.", at_least=1)
-    n_step: int = setting(1, "Rewards summed before the target bootstraps.", at_least=1)
+    n_step: int = setting(1, "Rewards summed before the target bootstraps.", at_least=1, at_most=10_000)
     storage: str = setting("memory", "With disk, rows live in a memory-mapped file.", choices=("memory", "disk"))
     directory: str | None = setting(
         None, "Where storage=disk puts its file. By default, the temporary directory.", path=True

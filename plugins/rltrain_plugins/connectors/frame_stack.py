@@ -14,7 +14,7 @@ from rltrain.trees import Tree, leaves, tree_map
 
 @dataclass(kw_only=True)
 class FrameStackConfig:
-    frames: int = setting(4, "Observations in the stack, the current one included", at_least=1)
+    frames: int = setting(4, "Observations in the stack, the current one included", at_least=1, at_most=1024)
 
 
 class FrameStack(Connector):

@@ -15,8 +15,8 @@ _CLIP = 10.0
 
 @dataclass(kw_only=True)
 class PrevActionRewardConfig:
-    actions: int = setting(1, "How many earlier actions", at_least=0)
-    rewards: int = setting(1, "How many earlier rewards", at_least=0)
+    actions: int = setting(1, "How many earlier actions", at_least=0, at_most=1024)
+    rewards: int = setting(1, "How many earlier rewards", at_least=0, at_most=1024)
 
 
 class PrevActionReward(Connector):

@@ -9,6 +9,8 @@ from typing import Any
 from rltrain import UserError, import_module, import_object
 from rltrain.errors import unknown
 
+_MOST_ENVS = 2**16
+
 
 def find(reference: str, registered: Callable[[], Mapping[str, Any]]) -> Any:
     """The class or factory that a reference names, or its entry among the `registered`, read after any import."""
@@ -23,6 +25,15 @@ def find(reference: str, registered: Callable[[], Mapping[str, Any]]) -> Any:
     if not versions:
         raise unknown("env.id", name, registered(), hint="For an env of another package, write module:Name-v0.")
     return max(versions, key=lambda spec: spec.version or 0)
+
+
+def make_many(make: Callable[[], Any], count: int) -> list[Any]:
+    if count > _MOST_ENVS:
+        raise UserError(
+            f"{count:,} envs are too many: the limit is {_MOST_ENVS:,} in one process, unless the env has a vector "
+            "version. Lower runner.num_envs or eval.num_envs."
+        )
+    return [make() for _ in range(count)]
 
 
 def check_kwargs(function: Callable[..., Any], names: Iterable[str], what: str) -> None:

@@ -12,7 +12,7 @@ from rltrain import UserError, setting
 from rltrain.errors import install_hint
 from rltrain.protocols import Agent, BatchedEnv, EnvRequest
 from rltrain.spaces import MASK, Spaces, flat_mask, space_with_entry, with_mask
-from rltrain_plugins.envs import factories
+from rltrain_plugins.envs import factories, snapshot
 from rltrain_plugins.envs.looping import LoopingEnv
 from rltrain_plugins.envs.native import NativeEnv
 
@@ -42,14 +42,14 @@ class GymnasiumSource:
         self._wrappers = [factories.wrapper(entry, "gymnasium.wrappers") for entry in config.wrappers]
         self._mask_from_info = False
         with self._make_one({}) as env:
-            spaces = Spaces(env.observation_space, env.action_space)
+            spaces, self._sibling = Spaces(env.observation_space, env.action_space), snapshot.read(env)
             _, info = reset(env, 0)
             self.time_limit = _time_limit(env)
             in_observation = isinstance(spaces.observation, gym.spaces.Dict) and MASK in spaces.observation.spaces
             if config.info_mask and MASK in info and not in_observation:
                 self._mask_from_info = True
                 spaces = Spaces(_MaskFromInfo(env, info[MASK]).observation_space, env.action_space, mask_from_info=True)
-                self._mask = info[MASK]
+                self._mask, self._sibling = info[MASK], [{}, *self._sibling]
         self._spaces = spaces
         as_registered = not (config.kwargs or config.wrappers or self._mask_from_info)
         self.spec = (
@@ -65,11 +65,11 @@ class GymnasiumSource:
             vector = gym.make_vec(self._target, request.num_envs, **self._config.kwargs | kwargs)
             self._check_spaces(vector.single_observation_space, vector.single_action_space)
             return NativeEnv(vector, infos=request.infos)
-        envs = [self._make_one(kwargs) for _ in range(request.num_envs)]
+        envs = factories.make_many(lambda: self._make_one(kwargs), request.num_envs)
         self._check_spaces(envs[0].observation_space, envs[0].action_space)
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise UserError(f"{self.name} returned the same env twice. A factory must make a new one at each call.")
-        return LoopingEnv(envs, horizon=request.horizon, infos=request.infos)
+        return LoopingEnv(envs, horizon=request.horizon, infos=request.infos, sibling=None if kwargs else self._sibling)
 
     def _can_be_native(self, request: EnvRequest) -> bool:
         """A native env can neither reset one member at a horizon nor take single-env wrappers."""

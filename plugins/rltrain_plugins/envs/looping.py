@@ -1,6 +1,7 @@
 """Single Gymnasium envs behind the batched interface."""
 
 import collections
+import contextlib
 import copy
 import itertools
 from collections.abc import Sequence
@@ -21,8 +22,15 @@ class LoopingEnv:
 
     turn_based = False
 
-    def __init__(self, envs: Sequence[gym.Env], *, horizon: int | None = None, infos: bool = False) -> None:
-        self.envs, self.env_steps = envs, 0
+    def __init__(
+        self,
+        envs: Sequence[gym.Env],
+        *,
+        horizon: int | None = None,
+        infos: bool = False,
+        sibling: snapshot.Reading | None = None,
+    ) -> None:
+        self.envs, self.env_steps, self._snapshots = envs, 0, snapshot.Snapshots(envs, sibling)
         count = len(envs)
         self._space, self._horizon = envs[0].observation_space, horizon
         self._lengths = [0] * count
@@ -40,6 +48,7 @@ class LoopingEnv:
         for i, env_seed in enumerate(np.random.SeedSequence(seed).generate_state(len(self.envs)).tolist()):
             self.envs[i].action_space.seed(env_seed)
             self._start_episode(i, env_seed)
+        self._snapshots.after_first_reset()
         return (self._now,)
 
     def step(self, actions: Sequence[Tree]) -> Sequence[Arrivals]:
@@ -88,7 +97,7 @@ class LoopingEnv:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "snapshots": [snapshot.capture(env) for env in self.envs],
+            "snapshots": self._snapshots.capture(),
             "origins": list(self._origins),
             "lengths": list(self._lengths),
             "actions": tree_map(lambda *batches: np.stack(batches), *self._actions) if self._actions else None,
@@ -101,10 +110,17 @@ class LoopingEnv:
         self._actions.clear()
         self._actions.extend(_row(state["actions"], tick) for tick in range(logged))
         restored = True
-        for i, (env, saved) in enumerate(zip(self.envs, state["snapshots"], strict=True)):
-            snapshot.restore(env, saved, arrays=False)  # a curriculum's level must be set before the reset
-            replayed = state["lengths"][i] <= logged and self._replay(i, state)
-            snapshot.restore(env, saved)
+        for i, saved in zip(range(len(self.envs)), state["snapshots"], strict=True):
+            replayed = False
+            if (
+                state["origins"][i] is not None
+                and state["lengths"][i] <= logged
+                and not self._snapshots.suffices(saved)
+            ):
+                self._snapshots.restore(i, saved, arrays=False)  # a curriculum's level must be set before the reset
+                with contextlib.suppress(Exception):  # the actions may be those that it has failed on
+                    replayed = self._replay(i, state)
+            self._snapshots.restore(i, saved)
             restored &= replayed or saved["complete"]
         self._origins, self._lengths = state["origins"], state["lengths"]
         assign(self._now.obs, ..., state["obs"])

@@ -1,5 +1,6 @@
 """Many games behind the batched interface."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from rltrain.spaces import CENTRAL, MASK, Spaces, with_entry, with_mask, write_o
 from rltrain.trees import Tree, assign, leaves, tree_map
 from rltrain_plugins.envs.factories import call_all
 from rltrain_plugins.envs.games import ParallelGame, Turn, TurnBasedGame
-from rltrain_plugins.envs.snapshot import LONGEST_REPLAY
+from rltrain_plugins.envs.snapshot import LONGEST_REPLAY, Snapshots
 
 
 class _Rows:
@@ -76,12 +77,14 @@ class MultiAgentEnv:
             [_Rows(spaces[seats[0][1]], len(seats)) for seats in request.groups] for _ in range(2)
         )
         self._actors: list[list[int]] = []
+        self._snapshots = Snapshots(envs)
         self._rng, self._games = np.random.default_rng(0), 0
 
     def reset(self, seed: int) -> Sequence[Arrivals]:
         self._rng = np.random.default_rng(seed)
         for table in self._tables:
             self._start_next(table)
+        self._snapshots.after_first_reset()
         return self._arrivals()
 
     def step(self, actions: Sequence[Tree]) -> Sequence[Arrivals]:
@@ -178,10 +181,21 @@ class MultiAgentEnv:
             (table.number, table.seed, table.t, [list(move.items()) for move in table.moves]) for table in self._tables
         ]
         state = {"games": games, "seen": self._seen(), "actors": self._actors, "count": self._games}
-        return state | {"rng": self._rng.bit_generator.state}
+        return state | {"rng": self._rng.bit_generator.state, "snapshots": self._snapshots.capture()}
 
     def restore(self, state: dict[str, Any]) -> bool:
+        """A curriculum's level must be set before a game starts, and playing it again moves the env's counters."""
         self._games, self._rng.bit_generator.state = state["count"], state["rng"]
+        snapshots, replayed = list(enumerate(state.get("snapshots", ()))), False
+        for i, saved in snapshots:
+            self._snapshots.restore(i, saved, arrays=False)
+        with contextlib.suppress(Exception):  # the moves may be those that it has failed on
+            replayed = self._games > 0 and self._replay(state)
+        for i, saved in snapshots:
+            self._snapshots.restore(i, saved)
+        return replayed
+
+    def _replay(self, state: dict[str, Any]) -> bool:
         for table, (number, seed, t, moves) in zip(self._tables, state["games"], strict=True):
             self._start(table, number, seed)
             for move in map(dict, moves):

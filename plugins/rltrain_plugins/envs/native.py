@@ -17,7 +17,7 @@ class NativeEnv:
     turn_based = False
 
     def __init__(self, env: VectorEnv, *, infos: bool = False) -> None:
-        self.env, self.env_steps = env, 0
+        self.env, self.env_steps, self._snapshots = env, 0, snapshot.Snapshots([env])
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._slots, self._keeps_infos = np.arange(env.num_envs), infos
         self._never = np.zeros(env.num_envs, bool)
@@ -74,13 +74,12 @@ class NativeEnv:
         return [getattr(self.env.unwrapped, method)(*args, **kwargs)]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"snapshot": snapshot.capture(self.env), "resetting": self._resetting}
+        return {"snapshot": self._snapshots.capture()[0], "resetting": self._resetting}
 
     def restore(self, state: dict[str, Any]) -> bool:
-        if state["snapshot"]["complete"]:
-            snapshot.restore(self.env, state["snapshot"])
-            self._resetting = state["resetting"]
-        return state["snapshot"]["complete"]
+        complete, self._resetting = state["snapshot"]["complete"], state["resetting"]
+        self._snapshots.restore(0, state["snapshot"], arrays=complete)  # a curriculum's level outlasts the episodes
+        return complete
 
     def close(self) -> None:
         self.env.close()

@@ -57,7 +57,7 @@ class PettingZooSource:
         return self._spaces
 
     def make(self, request: EnvRequest) -> BatchedEnv:
-        envs = [self._make_one(request.kwargs) for _ in range(request.num_envs)]
+        envs = factories.make_many(lambda: self._make_one(request.kwargs), request.num_envs)
         mode = self._config.central_critic
         central = {"none": None, "state": _state, "joint": self._joint}[mode]
         return MultiAgentEnv(

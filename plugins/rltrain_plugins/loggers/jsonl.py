@@ -6,14 +6,18 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from rltrain import Logger, Run
+from rltrain import Logger, Run, UserError
 
 METRICS_FILE = "metrics.jsonl"
 
 
 class JsonlLogger(Logger):
     def __init__(self, config: object, run: Run) -> None:
-        self._file = (run.directory / METRICS_FILE).open("a", buffering=1)
+        if (path := run.directory / METRICS_FILE).is_symlink():
+            raise UserError(
+                f"{path} is a link, and a resume would cut the file that it points to. Copy that file there."
+            )
+        self._file = path.open("a", buffering=1, newline="\n")
 
     def log(self, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN.

@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 from hydra.utils import to_absolute_path
 
-from rltrain import Run, setting
+from rltrain import Run, UserError, setting
 from rltrain.errors import require
 from rltrain.trees import flattened
 from rltrain_plugins.loggers.remote import LoggedRow, RemoteConfig, RemoteLogger
@@ -29,10 +29,14 @@ class MLflowConfig(RemoteConfig):
 
 
 class MLflowLogger(RemoteLogger):
+    can_refuse = True
+
     def __init__(self, config: MLflowConfig, run: Run) -> None:
         self._mlflow = require("mlflow", extra="mlflow")
         self._uri = config.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
         self._database = None
+        if not config.experiment.strip():
+            raise UserError("logger.mlflow.experiment is empty. Give it a name.")
         if self._uri.startswith(_SQLITE):
             for module in ("sqlalchemy", "alembic"):
                 require(module, extra="mlflow")
@@ -44,8 +48,13 @@ class MLflowLogger(RemoteLogger):
     def connect(self) -> None:
         # The jobs of a sweep would all create a new database's tables at once.
         with filelock.FileLock(f"{self._database}.lock") if self._database else contextlib.nullcontext():
-            self._client = client = self._mlflow.MlflowClient(self._uri)
+            self._client = client = self._open_client()
             found = client.get_experiment_by_name(self.config.experiment)
+            if found and found.lifecycle_stage != "active":
+                raise UserError(
+                    f"The MLflow experiment '{found.name}' has been deleted. Restore it, or pass another "
+                    "logger.mlflow.experiment."
+                )
             experiment = found.experiment_id if found else client.create_experiment(self.config.experiment)
         tags = {_ID_TAG: self.run.provenance["id"]} | ({"sweep": self.sweep} if self.sweep else {})
         # MLflow chooses its own ids, so a resumed run finds itself by a tag.
@@ -58,9 +67,22 @@ class MLflowLogger(RemoteLogger):
         client.log_batch(
             self._id,
             params=[entities.Param(key, value) for key, value in settings.items() if key not in run.data.params],
-            tags=[entities.RunTag(_valid(key), str(value)) for key, value in (tags | self.config.tags).items()],
+            tags=[
+                entities.RunTag(_valid(key), str(value)) for key, value in (tags | self.own_settings["tags"]).items()
+            ],
         )
         client.update_run(self._id, status="RUNNING")
+
+    def _open_client(self) -> Any:
+        try:
+            return self._mlflow.MlflowClient(self._uri)
+        except self._mlflow.MlflowException as error:
+            if "unsupported URI" not in str(error):
+                raise
+            raise UserError(
+                f"MLflow has no store for '{self._uri.partition(':')[0]}'. Set logger.mlflow.uri to https://HOST, "
+                "or to a database such as sqlite:///mlflow.db."
+            ) from None
 
     def send(self, rows: Sequence[LoggedRow]) -> None:
         metric, now = self._mlflow.entities.Metric, int(time.time() * 1000)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rltrain import Run, setting
+from rltrain import Run, UserError, setting
 from rltrain.errors import require
 from rltrain_plugins.loggers.remote import LoggedRow, RemoteConfig, RemoteLogger
 
@@ -21,6 +21,11 @@ class WandbConfig(RemoteConfig):
 class WandbLogger(RemoteLogger):
     def __init__(self, config: WandbConfig, run: Run) -> None:
         self._wandb = require("wandb", extra="wandb")
+        try:
+            self._wandb.Settings(project=config.project, run_tags=config.tags)
+        except (self._wandb.Error, ValueError) as error:
+            hint = "A team goes in logger.wandb.entity."
+            raise UserError(f"W&B refuses logger.wandb.project or tags: {error}. {hint}") from None
         super().__init__(config, run)
 
     def connect(self) -> None:
@@ -42,7 +47,9 @@ class WandbLogger(RemoteLogger):
 
     def _open(self, mode: str) -> None:
         patience = self.config.timeout / 3  # which leaves time to turn to offline files at the end of a short run
-        settings = self._wandb.Settings(console="off", quiet=True, init_timeout=patience, finish_timeout=patience)
+        timeouts = {"init_timeout": patience, "finish_timeout": patience}
+        # An account may be set to upload the script and a diff of the repository, which can hold anything.
+        settings = self._wandb.Settings(console="off", quiet=True, save_code=False, **timeouts)
         self._remote: Any = self._wandb.init(
             id=self.run.provenance["id"],
             resume="allow" if mode == "online" else None,
@@ -50,7 +57,7 @@ class WandbLogger(RemoteLogger):
             project=self.config.project,
             entity=self.config.entity,
             group=self.config.group or self.sweep,
-            tags=self.config.tags,
+            tags=self.own_settings["tags"],
             config=self.settings,
             allow_val_change=True,
             dir=self.run.directory,

@@ -19,7 +19,7 @@ ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 
 @dataclass(kw_only=True)
 class MLPConfig:
-    hidden: list[int] = setting([64, 64], "Widths of the hidden layers", at_least=1)
+    hidden: list[int] = setting([64, 64], "Widths of the hidden layers", at_least=1, at_most=32_768)
     activation: str = setting("tanh", "Of the hidden layers", choices=tuple(ACTIVATIONS))
     init: str = setting("uniform", "Initial weights", choices=("uniform", "orthogonal"))
     layer_norm: bool = setting(False, "Normalise each hidden layer")
@@ -28,8 +28,8 @@ class MLPConfig:
 
 @dataclass(kw_only=True)
 class CNNConfig(MLPConfig):
-    channels: list[int] = setting([32, 64, 64], "Of the convolutions, for images", at_least=1)
-    image_features: int = setting(512, "Width of the layer after the convolutions", at_least=1)
+    channels: list[int] = setting([32, 64, 64], "Of the convolutions, for images", at_least=1, at_most=4096)
+    image_features: int = setting(512, "Width of the layer after the convolutions", at_least=1, at_most=32_768)
 
 
 class Layers(nn.Sequential):

@@ -14,12 +14,14 @@ _UNSEEN = -1e30  # finite, so that a position before the episode's start, which 
 
 @dataclass(kw_only=True)
 class GTrXLConfig(MemoryConfig):
-    units: int = setting(1, "Stacked units of attention and an MLP", at_least=1)
-    heads: int = setting(1, "Attention heads in a unit", at_least=1)
-    head_size: int = setting(32, "Of a head's queries, keys and values", at_least=1)
-    mlp_width: int = setting(32, "Of the MLP in a unit", at_least=1)
+    units: int = setting(1, "Stacked units of attention and an MLP", at_least=1, at_most=256)
+    heads: int = setting(1, "Attention heads in a unit", at_least=1, at_most=256)
+    head_size: int = setting(32, "Of a head's queries, keys and values", at_least=1, at_most=4096)
+    mlp_width: int = setting(32, "Of the MLP in a unit", at_least=1, at_most=32_768)
     gate_bias: float = setting(2.0, "How strongly the gates favour the skip path at first")
-    memory_len: int = setting(50, "Earlier steps that a step attends to, in acting and in training", at_least=1)
+    memory_len: int = setting(
+        50, "Earlier steps that a step attends to, in acting and in training", at_least=1, at_most=10_000
+    )
 
 
 def sinusoids(distances: Tensor, width: int) -> Tensor:

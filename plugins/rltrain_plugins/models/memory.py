@@ -10,9 +10,13 @@ from rltrain_plugins.models.feedforward import Auto, CNNConfig
 
 @dataclass(kw_only=True)
 class MemoryConfig(CNNConfig):
-    width: int = setting(64, "Of the memory layer, which comes before the hidden layers", at_least=1)
-    max_seq_len: int = setting(20, "Steps in a training sequence, and so the reach of a gradient", at_least=1)
-    burn_in_len: int = setting(0, "Steps replayed before each sequence to refresh its stored state", at_least=0)
+    width: int = setting(64, "Of the memory layer, which comes before the hidden layers", at_least=1, at_most=8192)
+    max_seq_len: int = setting(
+        20, "Steps in a training sequence, and so the reach of a gradient", at_least=1, at_most=10_000
+    )
+    burn_in_len: int = setting(
+        0, "Steps replayed before each sequence to refresh its stored state", at_least=0, at_most=10_000
+    )
     prev_action: bool = setting(False, "Also feed the previous action")
     prev_reward: bool = setting(False, "Also feed the previous reward")
 

@@ -11,8 +11,8 @@ from rltrain.spaces import Spaces
 
 @dataclass(kw_only=True)
 class LocalConfig:
-    num_envs: int = setting(16, "Envs that step side by side", at_least=1)
-    fragment_length: int = setting(64, "Steps of each env in an iteration", at_least=1)
+    num_envs: int = setting(16, "Envs that step side by side", at_least=1, at_most=2**20)
+    fragment_length: int = setting(64, "Steps of each env in an iteration", at_least=1, at_most=2**20)
     horizon: int | None = setting(None, "End episodes after this many steps", at_least=1)
     soft_horizon: bool = setting(False, "At the horizon, end the reported episode but do not reset the env")
     no_done_at_end: bool = setting(False, "Bootstrap after terminations too, as after time limits")

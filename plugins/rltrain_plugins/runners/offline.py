@@ -31,7 +31,9 @@ class OfflineConfig:
         below=1,
     )
     holdout_steps: int = setting(10_000, "No more episodes are held out once they have this many steps", at_least=1)
-    pace: int = setting(50, "Steps counted in each iteration; each brings algorithm.replay_ratio updates", at_least=1)
+    pace: int = setting(
+        50, "Steps counted in each iteration; each brings algorithm.replay_ratio updates", at_least=1, at_most=2**20
+    )
 
     def suggest(self, problem: Problem) -> dict[str, Any]:
         return {"buffer.capacity": max(problem.data.steps, problem.seq_len or 1)} if problem.data else {}

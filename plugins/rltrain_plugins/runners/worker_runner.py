@@ -23,7 +23,9 @@ from rltrain_plugins.runners.worker_weights import Weights
 
 @dataclass(kw_only=True)
 class WorkersConfig(LocalConfig):
-    workers: int | None = setting(None, "Processes that share the envs; by default 2, or 1 for one env", at_least=1)
+    workers: int | None = setting(
+        None, "Processes that share the envs; by default 2, or 1 for one env", at_least=1, at_most=4096
+    )
     overlap: bool = setting(False, "Sample the next fragment while this one is learned from, one iteration behind")
     timeout: float = setting(300.0, "Seconds that a worker may take over a fragment before it is replaced", above=0)
     max_restarts: int = setting(3, "Replacements of one worker in a row, before the run ends", at_least=0)

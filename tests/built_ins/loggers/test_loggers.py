@@ -148,3 +148,15 @@ def test_a_missing_extra_is_named_before_training(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name, None)
     assert f'pip install ".[{name}]"' in command(*TINY_PPO, f"logger=[{name}]", "hydra.run.dir=run")
     assert not Path("run/policy.zip").exists()
+
+
+def test_a_mistake_that_no_waiting_mends_stops_the_run_at_its_start(wandb):
+    client = pytest.importorskip("mlflow").MlflowClient(f"sqlite:///{Path('mlflow.db').resolve()}")
+    client.delete_experiment(client.create_experiment("old"))
+    for overrides, message in (
+        (["logger=[mlflow]", "logger.mlflow.experiment=old"], "'old' has been deleted"),
+        (["logger=[mlflow]", "logger.mlflow.uri=nothing://here"], "no store for 'nothing'"),
+        (["logger=[wandb]", "logger.wandb.project=team/maze"], "logger.wandb.entity"),
+    ):
+        assert message in command(*TINY_PPO, *overrides, "stop.env_steps=32", "hydra.run.dir=run")
+        assert not Path("run/config.yaml").exists()
