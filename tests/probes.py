@@ -100,6 +100,8 @@ class Match(gym.Env):
 class Keep(Callback):
     """Keeps the run, so that a test can look inside it afterwards."""
 
+    dispensable = True
+
     def on_start(self, run):
         self.run = run
 

@@ -105,6 +105,8 @@ class Watch:
         if silent or (module not in _PLAIN_MODULES and _handles_a_signal(frame)):
             self._mute = frame
             return self._unmute
+        if code is resting.__code__:
+            self._reach.resting |= set(map(id, frame.f_locals["layers"]))
         if module in _PLAIN_MODULES or module == __name__:
             return None
         first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
@@ -114,8 +116,6 @@ class Watch:
             return None
         by_plugin = not purity.is_library(module) and self._is_plugin_code(frame)
         site = Site(code.co_name, code.co_filename, code.co_firstlineno, by_plugin)
-        if code is resting.__code__:
-            self._reach.resting |= set(map(id, first or ()))
         if module == "torch.nn.modules.module" and code.co_name in _MODULE_PLUMBING:
             if code.co_name == "_call_impl" and self._reach.lasts(first):
                 self._reach.called(first, site)  # type: ignore[arg-type]

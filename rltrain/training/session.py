@@ -102,8 +102,9 @@ class Session:
         """Sampling and evaluating leave the learners as the last iteration did."""
         try:
             yield
-        except Exception:
+        except Exception as error:
             if not self._unsettled and self._saver.saved_iteration < self.progress.iterations:
+                logging.getLogger("rltrain").warning("Saving after an error: %r", error)
                 with contextlib.suppress(Exception):  # the first error is the one to show
                     self._saver.save(self.progress, functools.partial(self._state, after_failure=True))
                     resume = command_line("resume", self.run.directory)

@@ -90,8 +90,10 @@ class WorkerRunner(LocalRunner):
 
     def sample(self) -> Sample:
         asked_at = self._ask() if self._asked_at is None else self._asked_at
-        fragments = self._collect()
-        self._asked_at = self._fragments = None
+        try:
+            fragments = self._collect()
+        finally:
+            self._asked_at = self._fragments = None
         if self.config.overlap:
             self._ask()
         log = self._setup.log
@@ -120,6 +122,9 @@ class WorkerRunner(LocalRunner):
     def state_dict(self) -> dict[str, Any]:
         """With overlap, a resumed run goes without the fragment that was under way. Its steps were never counted."""
         self._collect()
+        for _ in range(self.workers):  # after one worker's error, the others' answers are still to come
+            with contextlib.suppress(Exception):
+                self._pool.finish()
         return self._pool.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
