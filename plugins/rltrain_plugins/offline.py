@@ -6,8 +6,10 @@ from rltrain_plugins import REPLAY
 _TABLES = {
     "minari": "minari_folder:MinariTable",
     "hdf5": "arrays:Hdf5Table",
+    "d3rlpy": "arrays:D3rlpyTable",
     "npz": "arrays:NpzTable",
     "rllib": "rllib_json:RllibTable",
+    "rllib_episodes": "rllib_episodes:RllibEpisodeTable",
     "parquet": "parquet:ParquetTable",
     "csv": "spreadsheet:CsvTable",
 }

@@ -21,6 +21,14 @@ class DatasetConfig:
     time_limit: int | None = setting(None, "Finds time limits that the data leaves open; else the env's", at_least=1)
     actions: str = setting("auto", "Their kind, where no env says", choices=("auto", "discrete", "continuous"))
     action_bounds: list[float] | None = setting(None, "[low,high] where no env says; by default the data's extremes")
+    action_units: str | None = setting(
+        None,
+        "Of Box actions: the env's, or [-1, 1] for its bounds; RLlib's logs need it",
+        choices=("env", "normalized"),
+    )
+    ends: str | None = setting(None, "Whether any termination ends an episode, or only done", choices=("any", "done"))
+    by_env: bool = setting(True, "Whether a column such as env_id keeps the rows of several envs apart")
+    max_expansion: float | None = setting(500, "Beyond 256 MiB, a file may unpack to this times its size", at_least=1)
     check_bounds: bool = setting(True, "If false, actions outside the space are clipped and such observations kept")
     decimal: str | None = setting(None, "The decimal mark of a CSV file", choices=("point", "comma"))
     encoding: str = setting("utf-8-sig", "Of text files")

@@ -14,6 +14,8 @@ from rltrain.trees import Tree, leaves, tree_map
 Steps = dict[str, Tree]
 """Columns by role, with episode ids as numbers, and each row's `file` and `place`."""
 
+_END_FLAGS = (*FLAGS, "restarted")  # the last is made from `start`, where no other column marks the ends
+
 
 def select(rows: Steps, which: np.ndarray) -> Steps:
     """The rows at some indices. A run of them from the first row on needs no copy."""
@@ -33,8 +35,22 @@ class Assembler:
 
     def unfinished(self, rows: Steps) -> np.ndarray:
         """Which rows, of data without episode ids, belong to an episode that later rows may continue."""
-        ends = self._ends(rows)
-        return np.arange(len(ends)) > np.flatnonzero(ends).max(initial=-1)
+        if "env" not in rows:
+            ends = self._ends(rows)
+            return np.arange(len(ends)) > np.flatnonzero(ends).max(initial=-1)
+        order = np.argsort(rows["env"], kind="stable")
+        by_env = select(rows, order)
+        ends = self._ends(by_env)
+        ends[:-1] &= (np.diff(by_env["env"]) == 0) | _flagged(by_env)[:-1]
+        if "restarted" in rows:
+            rows["restarted"][order] = by_env["restarted"]
+        last_ends = np.full(by_env["env"][-1] + 1, -1)
+        np.maximum.at(last_ends, by_env["env"][ends], order[ends])
+        return np.arange(len(ends)) > last_ends[rows["env"]]
+
+    def unflagged(self, rows: Steps) -> np.ndarray:
+        """Which rows, of data with episode ids, belong to an episode whose end flag is still to come."""
+        return ~np.isin(rows["episode"], rows["episode"][_flagged(rows)])
 
     def assemble(self, rows: Steps) -> Episodes:
         """The rows must hold whole episodes. These come in the order of their first rows."""
@@ -42,6 +58,9 @@ class Assembler:
         if "episode" in rows:
             order = np.lexsort([rows[key] for key in ("step", "file", "episode") if key in rows])
             rows = select(rows, order)
+            self._check_one_env(rows)
+        elif "env" in rows:
+            rows = select(rows, order := np.argsort(rows["env"], kind="stable"))
         last = np.append(np.flatnonzero(self._ends(rows)[:-1]), len(order) - 1)
         lengths = np.diff(last, prepend=-1)
         by_appearance = np.argsort(order[last - lengths + 1])
@@ -58,10 +77,16 @@ class Assembler:
 
     def _ends(self, rows: Steps) -> np.ndarray:
         """Whether each row is known to be its episode's last."""
+        new_file = np.diff(rows["file"]) != 0
+        key = "episode" if "episode" in rows else "env"
+        others = np.diff(rows[key]) != 0 if key in rows else np.zeros_like(new_file)
+        if "restarted" in rows:
+            rows["restarted"][:-1] |= rows["start"][1:] & ~others & ~new_file
         ends = _flagged(rows)
-        inner, new_file = ends[:-1], np.diff(rows["file"]) != 0
-        if "episode" in rows:
-            inner |= np.diff(rows["episode"]) != 0
+        inner = ends[:-1]
+        inner |= others
+        if "start" in rows:
+            inner |= rows["start"][1:]
         if "step" in rows:
             jumps = np.diff(rows["step"])
             restarts = new_file if "episode" in rows else new_file | (jumps <= 0)
@@ -69,20 +94,35 @@ class Assembler:
             inner |= jumps != 1
         if "next_obs" in rows:
             inner |= ~_leads_on(rows, slice(None, -1), slice(1, None))
-        elif "step" not in rows:
+        elif "step" not in rows and not (self._tables[0].unique_ids and "episode" in rows):
             inner |= new_file
-        if self._time_limit and _one_flag(rows) and rows.keys().isdisjoint(("episode", "step", "next_obs")):
+        if self._time_limit and _one_flag(rows) and rows.keys().isdisjoint(("episode", "step", "next_obs", "start")):
             index = np.arange(len(ends))
             starts = np.maximum.accumulate(np.where(np.append(True, inner), index, 0))
             ends |= (index - starts + 1) % self._time_limit == 0
         return ends
+
+    def _check_one_env(self, rows: Steps) -> None:
+        """Envs that each count their own episodes share ids, and the sign of that is an id that outlasts its end."""
+        config = self._tables[0].config
+        if not config.by_env or "env" in config.columns or "step" in rows:
+            return
+        bad = _flagged(rows)[:-1] & (np.diff(rows["episode"]) == 0) & (np.diff(rows["file"]) == 0)
+        if bad.any():
+            row = bad.argmax() + 1
+            raise self._tables[rows["file"][row]].error(
+                "its episode id has already ended. If several envs wrote the log, name the column that tells them "
+                "apart: dataset.columns.env=NAME. If an id can span several episodes, pass dataset.by_env=false.",
+                rows["place"][row],
+            )
 
     def _check_steps(self, rows: Steps, bad: np.ndarray) -> None:
         if bad.any():
             row = bad.argmax() + 1
             raise self._tables[rows["file"][row]].error(
                 f"step {rows['step'][row]} follows step {rows['step'][row - 1]} of its episode, so a row is missing "
-                "or repeated. Correct that, or take the rows in the file's order with dataset.columns.step=null.",
+                "or repeated. Correct that, name the column that tells several envs apart with dataset.columns.env, "
+                "or take the rows in the file's order with dataset.columns.step=null.",
                 rows["place"][row],
             )
 
@@ -168,11 +208,12 @@ class Assembler:
 
 
 def _flagged(rows: Steps) -> np.ndarray:
-    return np.logical_or.reduce([np.zeros(len(rows["file"]), bool), *(rows[flag] for flag in FLAGS if flag in rows)])
+    flags = [rows[flag] for flag in _END_FLAGS if flag in rows]
+    return np.logical_or.reduce([np.zeros(len(rows["file"]), bool), *flags])
 
 
 def _one_flag(rows: Steps) -> bool:
-    return [flag for flag in FLAGS if flag in rows] in (["terminated"], ["done"])
+    return [flag for flag in _END_FLAGS if flag in rows] in (["terminated"], ["done"], ["restarted"])
 
 
 def _leads_on(rows: Steps, earlier: np.ndarray | slice, later: np.ndarray | slice) -> np.ndarray:

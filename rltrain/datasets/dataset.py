@@ -12,10 +12,12 @@ import numpy as np
 from rltrain.config.dataset import DatasetConfig
 from rltrain.datasets.assembly import Assembler, Steps, select
 from rltrain.datasets.checks import Checker, shapes
-from rltrain.datasets.columns import Layout
+from rltrain.datasets.columns import find_columns
 from rltrain.datasets.files import abridged, naming_damage, open_tables
-from rltrain.datasets.summary import Summary
+from rltrain.datasets.layout import Layout
+from rltrain.datasets.summary import Summary, observation_space
 from rltrain.datasets.table import BLOCK_BYTES, Block, Table
+from rltrain.datasets.units import in_env_units
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError
 from rltrain.support.fields import check_ranges
@@ -64,9 +66,22 @@ class Dataset:
     ) -> None:
         self._config, self._time_limit = config, config.time_limit or time_limit
         self._tables = open_tables(config, plugins)
-        self._layouts = [Layout(table) for table in self._tables]
-        self.spaces = spaces or self._tables[0].spaces
+        first = Layout(self._tables[0], spaces)
+        self._layouts = [first, *(Layout(table, spaces, first) for table in self._tables[1:])]
+        self.spaces = spaces or self._stored_spaces()
         """Those given, or else those stored with the data. Rows are checked against them."""
+
+    def _stored_spaces(self) -> "Spaces | None":
+        """The stored observation space does not describe a selection of columns."""
+        table, layout = self._tables[0], self._layouts[0]
+        chosen = self._config.columns.get("obs", "")
+        if not table.spaces or (
+            isinstance(chosen, str) and layout.roles["obs"] == find_columns("obs", table.names, {})
+        ):
+            return table.spaces
+        for block in _blocks(table, layout.names, layout.labels):
+            return replace(table.spaces, observation=observation_space(layout.gather(block)["obs"]))
+        return None
 
     def survey(self, summary: Summary) -> Iterator[Episodes]:
         """A pass that fills `summary`, and at its end says what was read and what was assumed."""
@@ -102,7 +117,9 @@ class Dataset:
             # Waiting for as much again as was held back keeps the copying linear, however long an episode is.
             elif fresh_bytes >= max(BLOCK_BYTES, held_bytes):
                 rows = _drained(pending)
-                if "episode" in rows:
+                if "episode" in rows and self._tables[incoming["file"].item(0)].unique_ids:
+                    held = assembler.unflagged(rows)
+                elif "episode" in rows:
                     ids, inverse = np.unique(rows["episode"], return_inverse=True)
                     last = last_places(incoming["file"].item(0))
                     held = (np.array([last.get(id_, -1) for id_ in ids.tolist()]) >= incoming["place"][0])[inverse]
@@ -123,6 +140,7 @@ class Dataset:
             for block in _blocks(table, layout.names, layout.labels):
                 checker = Checker(table, layout, block)
                 rows = checker.rows()
+                rows["actions"] = in_env_units(table, rows["actions"], self.spaces)
                 if self.spaces:
                     from rltrain.datasets.fitting import fit_to_spaces  # it imports torch
 
@@ -130,8 +148,9 @@ class Dataset:
                 found = {role: shapes(rows[role]) for role in ("obs", "actions")}
                 if found != (expected := expected or found):
                     raise table.error(f"the shapes are {found}, but in earlier rows {expected}.", block.places[0])
-                if "episode" in rows:
-                    rows["episode"] = numbers(rows["episode"])
+                if layout.labels:
+                    key = "episode" if "episode" in layout.roles else "env"
+                    rows[key] = numbers(checker.labels("env") + checker.labels("episode"))
                 yield rows | {"file": np.full(len(block.places), file, np.int32), "place": block.places}
 
     def _last_places(self, file: int, numbers: "_EpisodeNumbers") -> dict[int, int]:
@@ -139,20 +158,22 @@ class Dataset:
         labels = self._layouts[file].labels
         last: dict[int, int] = {}
         for block in _blocks(self._tables[file], labels, labels):
-            last.update(zip(numbers(block.columns[labels[0]].ravel()).tolist(), block.places.tolist(), strict=False))
+            ids = numbers([block.columns[name].ravel() for name in labels])
+            last.update(zip(ids.tolist(), block.places.tolist(), strict=False))
         return last
 
 
 class _EpisodeNumbers:
-    """Numbers for episode ids of any type, in their order of appearance."""
+    """Numbers for the ids of episodes or envs, of any type and in one or more columns, in order of appearance."""
 
     def __init__(self) -> None:
         self._known: dict[Any, int] = {}
 
-    def __call__(self, ids: np.ndarray) -> np.ndarray:
-        firsts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
-        numbers = [self._known.setdefault(id_, len(self._known)) for id_ in ids[firsts].tolist()]
-        return np.repeat(numbers, np.diff(firsts, append=len(ids)))
+    def __call__(self, columns: list[np.ndarray]) -> np.ndarray:
+        firsts = np.flatnonzero(np.append(True, np.any([ids[1:] != ids[:-1] for ids in columns], axis=0)))
+        keys = zip(*(ids[firsts].tolist() for ids in columns), strict=True)
+        numbers = [self._known.setdefault(key, len(self._known)) for key in keys]
+        return np.repeat(numbers, np.diff(firsts, append=len(columns[0])))
 
 
 def _blocks(table: Table, names: Sequence[str], labels: Sequence[str]) -> Iterator[Block]:

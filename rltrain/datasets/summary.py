@@ -63,7 +63,11 @@ class Summary:
     def spaces(self, config: DatasetConfig) -> tuple[Space, Space]:
         """Of the observations and of the actions."""
         action_space = _space_of(self._actions, lambda extent: _action_space(extent, config))
-        return _space_of(self._obs, _observation_space), action_space
+        return observation_space(self._obs), action_space
+
+
+def observation_space(obs: Tree) -> Space:
+    return _space_of(obs, _observation_space)
 
 
 def _space_of(tree: Tree, leaf_space: Callable[..., Space]) -> Space:

@@ -88,10 +88,10 @@ def test_arrow_gets_whole_rows_wherever_a_piece_ends(tmp_path, monkeypatch, enco
     rows = [(t + 0.5, f"é{t // 7}") for t in range(300)]
     lines = ["obs,episode", *(f"{obs},{episode}" for obs, episode in rows), ""]
     (path := tmp_path / "log.csv").write_bytes(line_end.join(lines).encode(encoding))
-    layout = {"width": 2, "skipped": 1, "delimiter": ",", "decimal": ".", "encoding": encoding}
+    layout = {"width": 2, "skipped": 1, "delimiter": ",", "decimal": "."}
     for size in range(400, 415):
         monkeypatch.setattr(plain_csv, "BLOCK_BYTES", size)
-        batches = plain_csv.plain_batches(path, {0: float, 1: str}, **layout)
+        batches = plain_csv.plain_batches(path.open(encoding=encoding, newline=""), {0: float, 1: str}, **layout)
         assert [row for batch in batches for row in zip(*(c.to_pylist() for c in batch), strict=True)] == rows
 
 

@@ -179,6 +179,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, swings, monkeypatch, it
         monkeypatch.setattr(f"{module}.BLOCK_BYTES", 2000)
 
     class Interrupt(rltrain.Callback):
+        dispensable = True
+
         def on_iteration_end(self, run):
             if run.iterations == iterations:
                 run.stop()
@@ -187,7 +189,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, swings, monkeypatch, it
     whole = train(tmp_path / "whole", f"{settings} stop.updates=14")
     broken = train(tmp_path / "broken", f"{settings} stop.updates=14", callbacks=[Interrupt()])
     assert (broken.result.updates > 0) == (iterations == 12) and broken.result.updates < 14
-    resumed = resume(tmp_path / "broken", ["stop.updates=14"])
+    resumed = resume(tmp_path / "broken", ["stop.updates=14"], drop_callbacks=True)
     assert resumed.metrics["heldout_td_error"] == whole.result.metrics["heldout_td_error"]
     write(swings, dict(np.load(swings)) | {"rewards": np.zeros(300)})
     with pytest.raises(UserError, match="has changed"):
@@ -265,3 +267,43 @@ def test_recording_an_env_that_resets_at_the_step_after_an_end(train):
     run_dir = train("env.kwargs.max_episode_steps=2", "runner.fragment_length=2", "stop.env_steps=1").run_dir
     record.main([str(run_dir), "--episodes", "301", "eval.num_envs=4"])
     assert rltrain.read_dataset(run_dir / "datasets/greedy-v0").lengths.tolist() == [2] * 301
+
+
+class Cliff(gym.Env):
+    """Its last observation is outside its space, and its second is too."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, **_):
+        self.x = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.x += 2
+        return np.full(1, self.x, np.float32), 1.0, self.x == 4, False, {}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_recording_is_cloned_though_the_env_leaves_its_space(tmp_path, monkeypatch):
+    monkeypatch.setitem(gym.registry, "Cliff-v0", gym.envs.registration.EnvSpec("Cliff-v0", Cliff))
+    train(tmp_path / "run", "algorithm=dqn env.id=Cliff-v0 stop.env_steps=20")
+    record.main([str(tmp_path / "run"), "--episodes", "3", "--output", str(tmp_path / "data")])
+    clone = train(tmp_path / "clone", f"algorithm=bc env.id=Cliff-v0 dataset.path={tmp_path / 'data'} stop.updates=1")
+    assert clone.stored == 6
+
+
+def test_a_clone_of_an_rllib_log_plays_what_the_env_got(tmp_path):
+    path = write(tmp_path / "log.json", bandit(np.full((40, 1), 0.5), np.zeros(40)))
+    settings = f"algorithm=bc dataset.path={path} dataset.action_units=normalized stop.updates=200"
+    assert train(tmp_path / "run", settings, env=Dial).result.eval_return_mean == pytest.approx(75, abs=3)
+
+
+class Battery(Dial):
+    observation_space = gym.spaces.Dict(soc=gym.spaces.Box(0, 1, (1,)), hour=gym.spaces.Discrete(24))
+
+
+@pytest.mark.parametrize(("header", "setting"), [("soc,hour", ""), ("a,b", "dataset.columns.obs={soc:a,hour:b}")])
+def test_csv_columns_train_a_policy_for_a_dict(tmp_path, header, setting):
+    (path := tmp_path / "log.csv").write_text(f"{header},action,reward,done\n0.5,3,50,1,0\n0.4,4,50,1,1\n")
+    settings = f"algorithm=bc dataset.path={path} stop.updates=1 eval.episodes=0 {setting}"
+    assert train(tmp_path / "run", settings, env=Battery).stored == 2

@@ -1,9 +1,9 @@
-"""Flat arrays with one row for each step, as D4RL and d3rlpy store them: in HDF5 or NPZ."""
+"""Arrays with one row for each step, in HDF5 or NPZ: flat as in D4RL, or by episode as in d3rlpy 2."""
 
 import contextlib
+import itertools
 import math
 import zipfile
-import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -13,6 +13,8 @@ import numpy as np
 from rltrain import DatasetConfig
 from rltrain.datasets import BLOCK_BYTES, Block, Table
 from rltrain.errors import require
+from rltrain.trees import Tree
+from rltrain_plugins.datasets.episodic import EpisodicTable, WholeArrays, at_end
 from rltrain_plugins.datasets.minari_folder import MAIN_FILE
 
 
@@ -24,6 +26,7 @@ def _array_blocks(table: Table, arrays: Mapping[str, Any]) -> Iterator[Block]:
         listing = ", ".join(f"'{name}' has {length}" for name, length in lengths.items())
         raise table.error(f"the columns must have one row for each step, but their lengths differ: {listing}.", count)
     row_bytes = sum(array.dtype.itemsize * math.prod(array.shape[1:]) for array in arrays.values())
+    table.check_unpacked(row_bytes * count)
     size = max(1, BLOCK_BYTES // max(1, row_bytes))
     for start in range(0, count, size):
         stop = min(start + size, count)
@@ -45,7 +48,7 @@ class Hdf5Table(Table):
 
     @classmethod
     def accepts(cls, path: Path) -> bool:
-        return super().accepts(path) and path.name != MAIN_FILE
+        return super().accepts(path) and path.name != MAIN_FILE and not D3rlpyTable.accepts(path)
 
     def blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Block]:
         # Compressed chunks are often tall and narrow. If they do not stay cached, each block inflates them again.
@@ -53,9 +56,41 @@ class Hdf5Table(Table):
             yield from _array_blocks(self, {name: file[name] for name in names})
 
 
+class D3rlpyTable(EpisodicTable):
+    """What `ReplayBuffer.dump` writes: `actions_3` for episode 3, and `observations_3_1` for an entry of a tuple."""
+
+    suffixes = Hdf5Table.suffixes
+    names = ("observations", "actions", "rewards", "terminals", "timeouts")
+    damage = (*Table.damage, KeyError)
+
+    @classmethod
+    def accepts(cls, path: Path) -> bool:
+        if super().accepts(path):
+            # The reader of flat arrays reports a damaged file.
+            with contextlib.suppress(OSError), require("h5py", extra="datasets").File(path) as file:
+                return "num_episodes" in file and "columns" in file
+        return False
+
+    def episodes(self) -> Iterator[dict[str, Tree]]:
+        h5py = require("h5py", extra="datasets")
+        with h5py.File(self.path) as file:
+            read = WholeArrays(h5py, file, self)
+            entries = list(itertools.takewhile(lambda i: f"observations_0_{i}" in file, itertools.count()))
+            for number in range(int(read("num_episodes"))):
+                name, rewards = f"observations_{number}", read(f"rewards_{number}")
+                terminated = bool(read(f"terminated_{number}"))
+                yield {
+                    "observations": tuple(read(f"{name}_{i}") for i in entries) or read(name),
+                    "actions": read(f"actions_{number}"),
+                    "rewards": rewards,
+                    "terminals": at_end(len(rewards), terminated),
+                    "timeouts": at_end(len(rewards), not terminated),
+                }
+
+
 class NpzTable(Table):
     suffixes = (".npz",)
-    damage = (*Table.damage, zipfile.BadZipFile, zlib.error)
+    damage = (*Table.damage, zipfile.BadZipFile)
 
     def __init__(self, config: DatasetConfig, path: Path) -> None:
         super().__init__(config, path)
@@ -64,6 +99,7 @@ class NpzTable(Table):
 
     def blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Block]:
         with zipfile.ZipFile(self.path) as archive, contextlib.ExitStack() as stack:
+            self.check_unpacked(sum(archive.getinfo(f"{name}.npy").file_size for name in names))
             arrays = {name: self._open(name, stack.enter_context(archive.open(f"{name}.npy"))) for name in names}
             yield from _array_blocks(self, arrays)
 

@@ -1,20 +1,23 @@
 """Minari datasets."""
 
+import functools
 import json
-from collections.abc import Collection, Iterator, Sequence
+import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from gymnasium.spaces import Dict, Space, Text
 
 from rltrain import DatasetConfig, UserError
-from rltrain.datasets import BLOCK_BYTES, Block, Table
+from rltrain.datasets import Table
 from rltrain.errors import require
 from rltrain.trees import Tree, leaves, tree_map
+from rltrain_plugins.datasets.episodic import EpisodicTable, WholeArrays
 
 MAIN_FILE = "main_data.hdf5"
 _STORED = ("observations", "actions", "rewards", "terminations", "truncations")
 _METADATA = "metadata.json"
-_EPISODE = 1 << 32  # a place is an episode's number times this, plus the step
 
 
 def _data_folder(path: Path) -> Path | None:
@@ -24,8 +27,22 @@ def _data_folder(path: Path) -> Path | None:
     return None
 
 
-class MinariTable(Table):
-    names = (*_STORED, "next_observations")
+def _without_text(space: Space) -> Space:
+    if not isinstance(space, Dict):
+        return space
+    parts = [(key, _without_text(part)) for key, part in space.items() if not isinstance(part, Text)]
+    return Dict([(key, part) for key, part in parts if not isinstance(part, Dict) or part.spaces])
+
+
+def _entries(name: str, space: Space, values: Tree = None) -> dict[str, Tree]:
+    """A column for each entry of a Dict, so that `dataset.columns` can choose among them."""
+    if not isinstance(space, Dict):
+        return {name: values}
+    parts = [_entries(f"{name}/{key}", part, values and values[key]) for key, part in space.items()]
+    return {path: column for part in parts for path, column in part.items()}
+
+
+class MinariTable(EpisodicTable):
     damage = (*Table.damage, KeyError, AssertionError)
 
     def __init__(self, config: DatasetConfig, path: Path) -> None:
@@ -40,8 +57,13 @@ class MinariTable(Table):
             raise self.error(f"{_METADATA} lacks the spaces. Write the dataset again with a current Minari.")
         self._storage = require("minari.dataset.minari_storage", extra="datasets").MinariStorage.read(folder)
         self._file, self._count = folder / MAIN_FILE, self._storage.total_episodes
+        observation = _without_text(self._storage.observation_space)
+        entries = _entries("observations", observation)
+        self.names = [*entries, *_STORED[1:], *(f"next_{name}" for name in entries)]
+        if text := [name for name in _entries("observations", self._storage.observation_space) if name not in entries]:
+            logging.getLogger("rltrain").warning("Left out of %s, as they hold text: %s", path, ", ".join(text))
         try:
-            self.spaces = Spaces(self._storage.observation_space, self._storage.action_space)
+            self.spaces = Spaces(observation, self._storage.action_space)
         except UserError as error:
             raise self.error(str(error)) from None
 
@@ -49,18 +71,11 @@ class MinariTable(Table):
     def accepts(cls, path: Path) -> bool:
         return _data_folder(path) is not None
 
-    def blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Block]:
-        """Short episodes are joined, since checking a block costs as much as reading one."""
-        joined: list[Block] = []
-        size = 0
-        for number, episode in enumerate(self._episodes()):
-            joined.append(self._block(number, episode, names))
-            size += sum(leaf.nbytes for leaf in leaves(joined[-1].columns))
-            if size >= BLOCK_BYTES or number + 1 == self._count:
-                yield Block(*tree_map(lambda *parts: np.concatenate(parts), *joined))
-                joined, size = [], 0
+    @functools.cached_property
+    def most_unpacked(self) -> float:
+        return Table(self.config, self._file).most_unpacked
 
-    def _episodes(self) -> Iterator[dict[str, Tree]]:
+    def _stored_episodes(self) -> Iterator[dict[str, Tree]]:
         """Vectors in HDF5 need no decoding, and h5py's low-level calls fetch them in a third of Minari's time."""
         assert self.spaces is not None
         shapes = [self.spaces.observation.shape, self.spaces.action.shape]
@@ -68,30 +83,24 @@ class MinariTable(Table):
             yield from self._storage.get_episodes(range(self._count))
             return
         h5py = require("h5py", extra="datasets")
-
-        def read(path: str) -> np.ndarray:
-            stored = h5py.h5d.open(file.id, path.encode())
-            stored.read(h5py.h5s.ALL, h5py.h5s.ALL, values := np.empty(stored.shape, stored.dtype))
-            return values
-
         with h5py.File(self._file) as file:
+            read = WholeArrays(h5py, file, self)
             for number in range(self._count):
                 yield {name: read(f"episode_{number}/{name}") for name in _STORED}
 
-    def _block(self, number: int, episode: dict[str, Tree], names: Sequence[str]) -> Block:
-        obs, steps = episode["observations"], len(episode["rewards"])
-        for name in _STORED:
-            wanted = steps + (name == "observations")
-            for leaf in leaves(episode[name]):
-                if len(leaf) != wanted:
-                    raise self.error(
-                        f"episode {number} has {steps} rewards, so it needs {wanted} {name}, not {len(leaf)}."
-                    )
-        episode["observations"] = tree_map(lambda leaf: leaf[:-1], obs)
-        episode["next_observations"] = tree_map(lambda leaf: leaf[1:], obs)
-        episode["truncations"] = np.array(episode["truncations"])
-        episode["truncations"][-1:] = True  # a termination there comes first
-        return Block({name: episode[name] for name in names}, number * _EPISODE + np.arange(steps))
-
-    def describe(self, place: int) -> str:
-        return "episode {}, step {} (counting from 0)".format(*divmod(place, _EPISODE))
+    def episodes(self) -> Iterator[dict[str, Tree]]:
+        assert self.spaces is not None
+        for number, episode in enumerate(self._stored_episodes()):
+            steps = len(episode["rewards"])
+            for name, obs in _entries("observations", self.spaces.observation, episode["observations"]).items():
+                for leaf in leaves(obs):
+                    if len(leaf) != steps + 1:
+                        raise self.error(
+                            f"episode {number} has {steps} rewards, so it needs {steps + 1} observations, "
+                            f"not {len(leaf)}."
+                        )
+                episode[name] = tree_map(lambda leaf: leaf[:-1], obs)
+                episode[f"next_{name}"] = tree_map(lambda leaf: leaf[1:], obs)
+            episode["truncations"] = np.array(episode["truncations"])
+            episode["truncations"][-1:] = True  # a termination there comes first
+            yield episode

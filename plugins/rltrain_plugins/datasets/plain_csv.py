@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import pyarrow  # type: ignore[import-untyped]
 from pyarrow import csv
@@ -14,9 +13,12 @@ _TYPES = {float: pyarrow.float64(), int: pyarrow.int64(), str: pyarrow.dictionar
 
 
 def plain_batches(
-    path: Path, kinds: Mapping[int, type], *, width: int, skipped: int, delimiter: str, decimal: str, encoding: str
+    file: TextIO, kinds: Mapping[int, type], *, width: int, skipped: int, delimiter: str, decimal: str
 ) -> Iterator[list[Any]]:
-    """The columns at the positions in `kinds`. A blank or ragged row, or a cell of another kind, is a `ValueError`."""
+    """The columns at the positions in `kinds`. A blank or ragged row, or a cell of another kind, is a `ValueError`.
+
+    It closes the file.
+    """
     reading = csv.ReadOptions(column_names=list(map(str, range(width))), block_size=BLOCK_BYTES // 8)
     parsing = csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False)
     types = {str(position): _TYPES[kind] for position, kind in kinds.items()}
@@ -30,7 +32,7 @@ def plain_batches(
         table = lines and csv.read_csv(pyarrow.py_buffer(lines), reading, parsing, converting)
         return [column.combine_chunks() for column in table.columns] if table else []
 
-    with path.open(encoding=encoding, newline="") as file, ThreadPoolExecutor(1) as parser:
+    with file, ThreadPoolExecutor(1) as parser:
         for _ in range(skipped):
             file.readline()
         upcoming = parser.submit(parse_next)

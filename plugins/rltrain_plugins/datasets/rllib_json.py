@@ -1,9 +1,7 @@
-"""RLlib's JSON output: a batch on each line, with a list or a packed array for each column."""
+"""JSON Lines: a step on each line, or as RLlib writes them a batch, with a list or a packed array for each column."""
 
-import base64
+import itertools
 import json
-import pickletools
-import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -12,77 +10,108 @@ from typing import Any
 import numpy as np
 
 from rltrain import DatasetConfig
-from rltrain.datasets import Block, Table
-from rltrain.errors import require
+from rltrain.datasets import BLOCK_BYTES, Block, Table, find_columns
+from rltrain_plugins.datasets.rllib_packing import Unpacker
 
 _LINE = 1 << 32  # a place is a line's number times this, plus the row in its batch
 
 
 class RllibTable(Table):
-    suffixes = (".json", ".jsonl")
+    suffixes = (".json", ".jsonl", ".ndjson")
+    textual = True
 
     def __init__(self, config: DatasetConfig, path: Path) -> None:
         super().__init__(config, path)
-        first = next(self._batches(), None)
+        first = next(self._records(), None)
         if first is None:
             raise self.error("the file is empty. Remove it, or export it again.")
+        record = first[1]
+        names = list(_paths(record))
+        roles = ("rewards",) if find_columns("rewards", names, config.columns) else ("actions", "done", "terminated")
+        telling = [record.get(name) for role in roles for name in find_columns(role, names, config.columns)]
+        self._stepwise = any(isinstance(value, int | float) for value in telling)
         # Batches are in the order of time, and their next observations show any gap, so `t` would add nothing.
-        self.names = [name for name in first[1] if name not in ("type", "t")]
+        self.names = names if self._stepwise else [name for name in record if name not in ("type", "t")]
+        self._paths = _paths(record)
+        self.may_normalize = record.get("type") == "SampleBatch" or "eps_id" in record
 
     @classmethod
     def accepts(cls, path: Path) -> bool:
         return super().accepts(path) and not path.name.endswith("metadata.json")
 
     def describe(self, place: int) -> str:
+        if self._stepwise:
+            line, entry = divmod(place, _LINE)
+            return f"line {line}" + (f", entry {entry} (counting from 0)" if entry else "")
         return "line {}, row {} of its batch (counting from 0)".format(*divmod(place, _LINE))
 
-    def _batches(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        with self.path.open(encoding=self.config.encoding) as file:
+    def _records(self) -> Iterator[tuple[int, dict[str, Any], int]]:
+        """Each with its place and its size in the file."""
+        with self.open_text() as file:
             for number, line in enumerate(file, 1):
                 if not line.strip():
                     continue
                 try:
                     batch = json.loads(line)
                 except json.JSONDecodeError as error:
-                    problem = f"is cut off or is not JSON ({error.msg}). Each line must hold one whole batch."
+                    problem = f"is cut off or is not JSON ({error.msg}). Each line must hold one whole step or batch."
                     raise self.error(f"line {number} {problem}") from None
                 if isinstance(batch, dict) and batch.get("type") == "MultiAgentBatch":
                     policies = batch.get("policy_batches", {})
                     if len(policies) != 1:
                         raise self.error(f"line {number} has the policies {list(policies)}. Export the data of one.")
-                    (batch,) = policies.values()
-                if not isinstance(batch, dict):
-                    raise self.error(f"line {number} is not a batch, which is an object with a list for each column.")
-                yield number, batch
+                    batch = {"type": "SampleBatch", **next(iter(policies.values()))}
+                records = batch if isinstance(batch, list) else [batch]
+                for entry, record in enumerate(records):
+                    if not isinstance(record, dict):
+                        raise self.error(f"line {number} is neither a step nor a batch, which are JSON objects.")
+                    if entry and not self._stepwise:
+                        raise self.error(f"line {number} lists several batches. Give each its own line.")
+                    yield number * _LINE + entry, record, len(line) // len(records)
 
     def blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Block]:
-        for number, batch in self._batches():
-            columns = {name: self._column(batch, name, number, text=name in labels) for name in names}
+        return (self._step_blocks if self._stepwise else self._batch_blocks)(names, labels)
+
+    def _step_blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Block]:
+        records = self._records()
+        for first in records:
+            places, steps, _ = zip(first, *itertools.islice(records, BLOCK_BYTES // 16 // first[2]), strict=True)
+            columns = {}
+            for name in names:
+                values: Sequence[Any] = steps
+                for key in self._paths[name]:
+                    values = [value.get(key) if isinstance(value, dict) else None for value in values]
+                columns[name] = self._array(name, values, places, text=name in labels)
+            yield Block(columns, np.array(places))
+
+    def _batch_blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Block]:
+        unpacker = Unpacker(self)
+        for place, batch, _ in self._records():
+            columns = {name: self._column(batch, name, place, unpacker, text=name in labels) for name in names}
             for name in labels if "agent_index" in batch else ():
-                agents = self._column(batch, "agent_index", number).tolist()  # the agents of a game share its id
+                agents = self._column(batch, "agent_index", place, unpacker).tolist()  # a game's agents share its id
                 columns[name] = np.array([f"{a} {b}" for a, b in zip(columns[name].tolist(), agents, strict=False)])
             ((count, _),) = Counter(map(len, columns.values())).most_common(1)
-            yield Block(columns, number * _LINE + np.arange(max(count, 1) if any(map(len, columns.values())) else 0))
+            yield Block(columns, place + np.arange(max(count, 1) if any(map(len, columns.values())) else 0))
 
-    def _column(self, batch: dict[str, Any], name: str, line: int, *, text: bool = False) -> np.ndarray:
+    def _column(
+        self, batch: dict[str, Any], name: str, place: int, unpacker: Unpacker, *, text: bool = False
+    ) -> np.ndarray:
         values = batch.get(name)
         if isinstance(values, str):
-            array = _unpack(values)
-            if array is None:
-                raise self.error(
-                    f"on line {line}, '{name}' is not a compressed array of plain numbers, and unpickling anything "
-                    "else could run code. Export the data again with output_compress_columns=[]."
-                )
-            return array
+            return np.atleast_1d(unpacker.stacked(name, [values], place)[0])
         if not isinstance(values, list):
-            raise self.error(f"on line {line}, the column '{name}' is missing or is not a list.")
+            raise self.error(f"on line {place // _LINE}, the column '{name}' is missing or is not a list.")
+        return self._array(name, values, range(place, place + len(values)), text=text)
+
+    def _array(self, name: str, values: Sequence[Any], places: Sequence[int], *, text: bool) -> np.ndarray:
         array = _regular(values, text)
         if array is None:
             rows = [None if (row := _regular(value, text)) is None else row.shape for value in values]
             usual = Counter(shape for shape in rows if shape is not None).most_common(1)
             odd = next((i for i, shape in enumerate(rows) if not usual or shape != usual[0][0]), 0)
             problem = f"'{name}' holds {json.dumps(values[odd]):.80}, and not numbers in the shape of the other rows."
-            raise self.error(problem, line * _LINE + odd)
+            raise self.error(problem, places[odd])
         return array
 
 
@@ -95,30 +124,10 @@ def _regular(values: Any, text: bool) -> np.ndarray | None:
     return None if array.dtype.hasobject or (array.dtype.kind == "U" and not text) else array
 
 
-def _unpack(text: str) -> np.ndarray | None:
-    """RLlib packs an array as base64 of LZ4 of a pickle. Its literals give the array, so the pickle is never run."""
-    frame = require("lz4.frame", extra="datasets")
-    try:
-        match list(_literals(frame.decompress(base64.b64decode(text)))):
-            case [_, "_frombuffer", data, "numpy", "dtype", code, _, _, 3, endian, -1, -1, 0, *shape, order]:
-                pass
-            case [_, "_reconstruct", _, "ndarray", 0, _, 1, *rest, "dtype", code, _, _, 3, endian, -1, -1, 0, f, data]:
-                shape, order = [size for size in rest if size != "numpy"], "F" if f else "C"
-            case _:
-                return None
-        if not (re.fullmatch(r"[biuf][1248]", code) and shape):
-            return None
-        return np.frombuffer(data, endian + code).reshape(shape, order=order).astype(code)
-    except (ValueError, TypeError, RuntimeError):
-        return None
-
-
-def _literals(pickled: bytes) -> Iterator[Any]:
-    """The names, numbers, booleans and bytes that a pickle mentions, in order."""
-    for opcode, argument, _ in pickletools.genops(pickled):
-        if opcode.name in ("NEWTRUE", "NEWFALSE"):
-            yield opcode.name == "NEWTRUE"
-        elif opcode.name == "GLOBAL":
-            yield from str(argument).split()
-        elif argument is not None and not opcode.name.endswith(("PROTO", "FRAME", "PUT", "GET")):
-            yield argument
+def _paths(record: dict[str, Any]) -> dict[str, tuple[str, ...]]:
+    """The keys that lead to each column. The entries of a nested object are columns too."""
+    paths: dict[str, tuple[str, ...]] = {}
+    for key, value in record.items():
+        inner = _paths(value).values() if isinstance(value, dict) else [()]
+        paths |= {"/".join((key, *path)): (key, *path) for path in inner}
+    return paths

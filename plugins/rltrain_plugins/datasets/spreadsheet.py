@@ -13,6 +13,8 @@ import numpy as np
 
 from rltrain import DatasetConfig, UserError
 from rltrain.datasets import BLOCK_BYTES, Block, Table, find_columns
+from rltrain.trees import Tree
+from rltrain_plugins.datasets import printed
 
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 50
@@ -37,6 +39,7 @@ def _whole_if_possible(values: np.ndarray) -> np.ndarray:
 
 class CsvTable(Table):
     suffixes = (".csv", ".tsv")
+    textual = True
     damage = (*Table.damage, csv.Error)
 
     def __init__(self, config: DatasetConfig, path: Path) -> None:
@@ -45,7 +48,7 @@ class CsvTable(Table):
             codecs.lookup(config.encoding)
         except LookupError:
             raise UserError(f"Unknown dataset.encoding '{config.encoding}'. Try utf-8, cp1252 or utf-16.") from None
-        with path.open(encoding=config.encoding, newline="") as file:
+        with self.open_text() as file:
             lines = list(itertools.islice(file, _TITLE_ROWS))
         if not lines:
             raise self.error("the file is empty. Remove it, or export it again.")
@@ -70,7 +73,7 @@ class CsvTable(Table):
 
     def _rows(self, skipped: int = 0) -> Iterator[tuple[int, list[str]]]:
         width = max(i for i, name in enumerate(self._header, 1) if name)
-        with self.path.open(encoding=self.config.encoding, newline="") as file:
+        with self.open_text() as file:
             rows = csv.reader(itertools.islice(file, self._header_row, None), delimiter=self._delimiter, strict=True)
             number = self._header_row
             try:
@@ -102,7 +105,7 @@ class CsvTable(Table):
         from rltrain_plugins.datasets.plain_csv import plain_batches  # here, since every dataset imports every reader
 
         cells, _ = self._cells(list(itertools.islice(self._rows(), _SAMPLE_ROWS)), names, labels)
-        worded = [name for name in names if name in labels or cells[name][0].strip().casefold() in _WORDS]
+        worded = [name for name in names if name in labels or printed.bare(cells[name][0]).casefold() in _WORDS]
         number = float if self._decimal else int
 
         def array(name: str, column: Any) -> np.ndarray:
@@ -112,13 +115,12 @@ class CsvTable(Table):
             return self._parse(name, words, range(len(words)), labels)[column.indices.to_numpy()]
 
         for columns in plain_batches(
-            self.path,
+            self.open_text(),
             {self._header.index(name): str if name in worded else number for name in names},
             width=len(self._header),
             skipped=self._header_row,
             delimiter=self._delimiter,
             decimal=self._decimal or ".",
-            encoding=self.config.encoding,
         ):
             yield dict(zip(names, map(array, names, columns), strict=True)), len(columns[0])
 
@@ -132,18 +134,33 @@ class CsvTable(Table):
         self._decimal = self._decimal or self._find_decimal({n: cells[n] for n in names if n not in labels}, places)
         return cells, places
 
-    def _parse(self, name: str, cells: Sequence[str], places: Sequence[int], labels: Collection[str]) -> np.ndarray:
-        return (self._labels if name in labels else self._numbers)(name, cells, places)
+    def _parse(self, name: str, cells: Sequence[str], places: Sequence[int], labels: Collection[str]) -> Tree:
+        if name in labels:
+            return self._labels(name, cells, places)
+        if re.search(r"\w\(|e_", " ".join(cells)):
+            cells = [printed.bare(cell) for cell in cells]
+        if cells[0].lstrip().startswith("{"):
+            return self._dicts(name, [printed.mapping(cell.strip()) for cell in cells], places)
+        return self._numbers(name, cells, places)
+
+    def _dicts(self, name: str, rows: Sequence[Any], places: Sequence[int]) -> Tree:
+        for row, place in zip(rows, places, strict=True):
+            if not isinstance(row, dict) or not row or row.keys() != rows[0].keys():
+                raise self.error(f"'{name}' is not a dict of numbers with the keys of the other rows.", place)
+        columns = {key: [repr(row[key]) for row in rows] for key in rows[0]}
+        return {key: self._parse(f"{name}/{key}", cells, places, ()) for key, cells in columns.items()}
 
     def _find_decimal(self, columns: dict[str, Sequence[str]], places: Sequence[int]) -> str | None:
         """The first number that can be read in only one way settles the mark for the file."""
         doubtful = None
         for name, cells in columns.items():
             for place, cell in zip(places, map(str.strip, cells), strict=True):
+                if (text := printed.bare(cell)) != cell or printed.is_sequence(text) or text.startswith("{"):
+                    return "."
                 marks = re.findall("[.,]", cell)
                 if not marks:
                     continue
-                if cell[0] == "[" or (marks == ["."] and self._delimiter == ","):
+                if marks == ["."] and self._delimiter == ",":
                     return "."
                 if not _THOUSANDS[marks[-1]].fullmatch(cell):
                     return marks[-1]
@@ -156,11 +173,11 @@ class CsvTable(Table):
     def _labels(self, name: str, cells: Sequence[str], places: Sequence[int]) -> np.ndarray:
         labels = [cell.strip() for cell in cells]
         if "" in labels:
-            raise self.error(f"'{name}' is empty. Give each row its episode.", places[labels.index("")])
+            raise self.error(f"'{name}' is empty. Give each row its id.", places[labels.index("")])
         return np.array(labels)
 
     def _numbers(self, name: str, cells: Sequence[str], places: Sequence[int]) -> np.ndarray:
-        if cells[0].lstrip().startswith("["):
+        if printed.is_sequence(cells[0].lstrip()):
             return self._vectors(name, cells, places)
         try:
             if self._decimal == "," and "." in "".join(cells):
@@ -187,10 +204,15 @@ class CsvTable(Table):
             raise self.error(f"'{name}' {problem}. Correct it, or remove that episode.", place) from None
 
     def _vectors(self, name: str, cells: Sequence[str], places: Sequence[int]) -> np.ndarray:
-        """Cells such as `[0.5, 1]` or `[0.5 1]`, as Python prints lists and arrays."""
-        rows = [re.findall(r"[^\s,\[\]]+", cell) for cell in cells]
+        """Cells such as `[0.5, 1]`, `(0.5, 1)` or `[0.5 1]`, as Python prints lists, tuples and arrays."""
+        if re.fullmatch(r"\([-0-9.]+,[0-9]+\)", cells[0].strip()) and not self.config.decimal:
+            problem = "which may be a pair or one negative number. For a pair, pass dataset.decimal=point."
+            raise self.error(f"'{name}' holds {cells[0]!r}, {problem}", places[0])
+        rows = [printed.entries(cell.strip()) for cell in cells]
         for cell, row, place in zip(cells, rows, places, strict=True):
-            if len(row) != len(rows[0]) or not row or not cell.rstrip().endswith("]"):
+            if "..." in row:
+                raise self.error(f"'{name}' was printed with '...' for some entries. Log array.tolist().", place)
+            if len(row) != len(rows[0]) or not row:
                 raise self.error(f"'{name}' holds {cell!r}, and not a list of {len(rows[0])} numbers.", place)
         if self._decimal == ",":
             raise self.error(f"'{name}' holds lists, which cannot have decimal commas. Give each entry a column.")
