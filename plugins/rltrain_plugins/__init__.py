@@ -61,6 +61,10 @@ def rltrain_register(register: Register) -> None:
     add("connector", "frame_stack", "frame_stack", "FrameStack", "FrameStackConfig")
     add("connector", "prev_action_reward", "prev_action_reward", "PrevActionReward", "PrevActionRewardConfig")
 
+    add("callback", "stop_on_plateau", "stop_on_plateau", "StopOnPlateau", "StopOnPlateauConfig")
+    add("callback", "keep_policy", "keep_policy", "KeepPolicy", "KeepPolicyConfig")
+    add("callback", "record_video", "record_video", "RecordVideo", "RecordVideoConfig")
+
     add("logger", "console", "console", "ConsoleLogger")
     add("logger", "jsonl", "jsonl", "JsonlLogger")
     add("logger", "tensorboard", "tensorboard", "TensorBoardLogger", "TensorBoardConfig")

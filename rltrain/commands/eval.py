@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,10 +11,7 @@ from rltrain.errors import UserError
 from rltrain.persistence.trust import trusting
 
 if TYPE_CHECKING:
-    from rltrain.config.schema import Config
-    from rltrain.persistence.saved_run import SavedRun
-    from rltrain.protocols import EnvSource
-    from rltrain.sampling.evaluation import Evaluator, Outcomes
+    from rltrain.sampling.evaluation import Outcomes
 
 
 def main(arguments: list[str]) -> None:
@@ -40,6 +36,9 @@ def _evaluate(options: argparse.Namespace) -> None:
         raise UserError("--video-episodes and --fps must be above 0.")
 
     from rltrain.persistence.saved_run import SavedRun
+    from rltrain.sampling.evaluation import Evaluator
+    from rltrain.serving.video import film
+    from rltrain.training.roster import against_opponent
 
     run = SavedRun(options.run, [f"eval.episodes={options.episodes}", *options.overrides])
     if not run.config.eval.episodes:
@@ -47,9 +46,12 @@ def _evaluate(options: argparse.Namespace) -> None:
     _refuse_idle(options.overrides)
     source = run.env_source()
     video = run.directory / "video.mp4" if options.video is True else options.video
+    config, players = run.config, against_opponent(run.config, run.modules, run.lineup)
+    horizon = config.eval.horizon or config.value("runner.horizon")
     if video:
-        _film(run, source, video, options.video_episodes, options.fps)
-    with contextlib.closing(_evaluator(run, run.config, source)) as evaluator:
+        episodes, fps = options.video_episodes, options.fps
+        film(video, config, source, *players, scored=run.trained, horizon=horizon, episodes=episodes, fps=fps)
+    with contextlib.closing(Evaluator(config, source, *players, scored=run.trained, horizon=horizon)) as evaluator:
         table = evaluator.episodes()
         metrics = {"episodes": run.config.eval.episodes} | evaluator.evaluate(table) | _interval(table, run.trained)
     print(json.dumps(metrics) if options.json else _summary(metrics) + (f"\nVideo saved in {video}" if video else ""))
@@ -64,27 +66,6 @@ def _refuse_idle(overrides: list[str]) -> None:
             ("metrics.info", "runner.horizon")
         ):
             raise UserError(f"{key} has no effect on an evaluation. It takes env.*, eval.*, metrics.info and seed.")
-
-
-def _evaluator(run: "SavedRun", config: "Config", source: "EnvSource") -> "Evaluator":
-    from rltrain.sampling.evaluation import Evaluator
-    from rltrain.training.roster import against_opponent
-
-    players = against_opponent(config, run.modules, run.lineup)
-    return Evaluator(config, source, *players, scored=run.trained, horizon=config.value("runner.horizon"))
-
-
-def _film(run: "SavedRun", source: "EnvSource", path: Path, episodes: int, fps: float | None) -> None:
-    """Apart from the evaluation, whose envs then need not draw."""
-    from rltrain.serving.video import filmed
-
-    sides = len(run.lineup.seatings[0]) if run.config.eval.opponent else 1  # each needs an env of its own
-    settings = dataclasses.replace(run.config.eval, num_envs=1, episodes=episodes * sides)
-    with (
-        filmed(source, path, episodes=episodes, fps=fps) as camera,
-        contextlib.closing(_evaluator(run, dataclasses.replace(run.config, eval=settings), camera)) as evaluator,
-    ):
-        evaluator.episodes()
 
 
 def _interval(table: "Outcomes", scored: list[str]) -> dict[str, float]:

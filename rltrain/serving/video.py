@@ -2,14 +2,17 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rltrain.config.schema import Config
 from rltrain.errors import UserError, require
-from rltrain.protocols import Arrivals, BatchedEnv, EnvRequest, EnvSource
+from rltrain.policy.module import PolicyModule
+from rltrain.protocols import Arrivals, BatchedEnv, EnvRequest, EnvSource, Lineup
+from rltrain.sampling.evaluation import Evaluator
 from rltrain.support import files
 from rltrain.trees import Tree
 
@@ -17,15 +20,31 @@ _MARK = "Filmed by rltrain"
 _FPS, _TURNS_PER_SECOND = 30, 2
 
 
-@contextlib.contextmanager
-def filmed(source: EnvSource, path: Path, *, episodes: int, fps: float | None) -> Iterator[Any]:
-    """An env source whose first env is filmed for its first episodes. The file appears when the block ends."""
+def film(
+    path: Path,
+    config: Config,
+    source: EnvSource,
+    policies: Mapping[str, PolicyModule],
+    lineup: Lineup,
+    *,
+    scored: list[str],
+    horizon: int | None,
+    episodes: int,
+    fps: float | None,
+) -> None:
+    """Apart from any evaluation, whose envs then need not draw. The file appears when it is whole."""
+    sides = len(lineup.seatings)  # each needs an env of its own
+    settings = dataclasses.replace(config.eval, num_envs=1, episodes=episodes * sides, horizon=horizon)
+    config = dataclasses.replace(config, eval=settings)
     require("imageio_ffmpeg", extra="video")
     files.check_replaceable(path, _MARK.encode())
     partial = path.with_name(f".partial-{path.name}")
     try:
         with contextlib.ExitStack() as stack:
-            yield _FilmedSource(source, partial, episodes, fps, stack)
+            camera: Any = _FilmedSource(source, partial, episodes, fps, stack)
+            evaluator = Evaluator(config, camera, policies, lineup, scored=scored, horizon=horizon)
+            stack.callback(evaluator.close)
+            evaluator.episodes()
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -73,7 +92,9 @@ class _FilmedEnv:
             for row in np.flatnonzero(arrivals.first & self._is_filmed[arrivals.group][arrivals.slots]):
                 self._begun.add(len(self._begun) if arrivals.games is None else int(arrivals.games[row, 0]))
         if len(self._begun) <= self._episodes:
-            frame = self._envs.call("render")[0]
+            frame = None
+            with contextlib.suppress(NotImplementedError):
+                frame = self._envs.call("render")[0]
             if not isinstance(frame, np.ndarray) or frame.ndim not in (2, 3):
                 raise UserError(
                     f"{self._name} draws no picture. With render_mode='rgb_array', render() must return one."

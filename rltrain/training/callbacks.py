@@ -42,6 +42,9 @@ class Callback:
     def __init__(self, config: Any = None) -> None:
         self.config = config
 
+    def on_setup(self, run: Run) -> None:
+        """Before the folder becomes a run, and before a checkpoint is loaded: the place to refuse what cannot work."""
+
     def on_start(self, run: Run) -> None:
         """Before the first step."""
 

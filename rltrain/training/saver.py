@@ -14,11 +14,12 @@ from rltrain.persistence.layout import BEST_FILE, POLICY_FILE
 from rltrain.persistence.migrations import VERSION
 from rltrain.persistence.policy_file import policy_state, seal_of
 from rltrain.persistence.sources import Sources
-from rltrain.support import states
+from rltrain.support import files, states
 from rltrain.training.progress import Progress
 from rltrain.training.roster import Roster
 
 StateGetter = Callable[[], dict[str, Any]]
+_IN_EVERY_POLICY_FILE = b"\xa9policy_of"  # that key, as MessagePack
 
 
 class Saver:
@@ -44,6 +45,11 @@ class Saver:
             self._best = eval_return
             state = self._policy() | {"eval_return_mean": eval_return, "env_steps": env_steps}
             states.save(self._directory / BEST_FILE, state, version=VERSION)
+
+    def save_policy(self, path: Path) -> None:
+        files.check_replaceable(path, _IN_EVERY_POLICY_FILE)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        states.save(path, self._policy(), version=VERSION)
 
     def save_if_due(self, progress: Progress, state: StateGetter) -> None:
         if time.monotonic() - self._saved_at >= self._config.every_seconds and self._config.enabled:

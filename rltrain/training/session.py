@@ -38,11 +38,12 @@ class Session:
             directory=directory,
             provenance=provenance,
             learners=parts.learners,
+            roster=parts.roster,
             progress=self.progress,
             runner=runner,
             evaluator=parts.evaluator,
             logged=parts.logged,
-            request_checkpoint=saver.request,
+            saver=saver,
         )
         self._history, self._given = History(), given
         self._unsettled = False
@@ -59,6 +60,8 @@ class Session:
 
     def open(self, state: dict[str, Any] | None, stack: contextlib.ExitStack) -> None:
         """Go back to a checkpoint, if there is one. Loggers are built after that, so they open on the true position."""
+        for callback in self._parts.callbacks:
+            callback.on_setup(self.run)
         if state:
             self._restore(state)
         for part in self._parts.config.logger:
