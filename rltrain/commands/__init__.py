@@ -1,6 +1,7 @@
 """One module for each command. Each has `main(arguments)`, and its docstring is its help."""
 
 COMMANDS = {
+    "check": "Try an env in seconds, without training",
     "resume": "Continue a run or a sweep",
     "eval": "Evaluate a run, and save a video if asked",
     "export": "Write a run's policy as ONNX",
