@@ -6,6 +6,7 @@ import json
 import math
 import pkgutil
 import shutil
+import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,8 @@ class Plan:
     """What `rltrain resume` has laid over every job."""
     config_version: int = 1
     """Of the rltrain that launched it, whose defaults all of its jobs keep."""
+    seeds: list[int] = field(default_factory=list)
+    """In a search, those that every trial runs with."""
     signature: str | None = None
 
     @property
@@ -67,6 +70,15 @@ class JobRecord:
     """Relative to the sweep's, which may move."""
     overrides: list[str]
     error: str | None = None
+    seeds: list[int] = field(default_factory=list)
+
+    @property
+    def runs(self) -> list["JobRecord"]:
+        """The job itself, or its share for each of its seeds."""
+        return [
+            JobRecord(self.number, f"{self.folder}/seed-{seed}", [*self.overrides, f"seed={seed}"], self.error)
+            for seed in self.seeds
+        ] or [self]
 
 
 class SweepFolder:
@@ -122,8 +134,18 @@ class SweepFolder:
         _write(self._jobs / f"{job.number}.json", job)
 
     def result(self, job: JobRecord) -> dict[str, Any] | None:
-        path = self.path / job.folder / RESULT_FILE
-        return json.loads(path.read_bytes()) if path.exists() else None
+        """With several seeds, the mean of each number that all of them have, once all have finished."""
+        paths = [self.path / run.folder / RESULT_FILE for run in job.runs]
+        if not all(path.exists() for path in paths):
+            return None
+        results = [json.loads(path.read_bytes()) for path in paths]
+        if not job.seeds:
+            return results[0]
+        columns = {name: [result.get(name) for result in results] for name in results[0]}
+        return {
+            name: statistics.mean(values) if all(isinstance(value, int | float) for value in values) else None
+            for name, values in columns.items()
+        }
 
     def lock(self, name: int | str) -> filelock.BaseFileLock:
         """Held by a job, or the launcher, while it runs. A process never waits for itself."""

@@ -1,6 +1,7 @@
 """One job of a sweep. It starts, resumes or merely reads its run, so launching it twice does no harm."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 import os
@@ -31,7 +32,7 @@ def run_job(composed: DictConfig, sweep: SweepFolder, *, in_worker: bool) -> flo
     """The objective, or `None` for a job that failed or was stopped. A failure is recorded and not raised."""
     settings, plan = HydraConfig.get(), sweep.read_plan()
     folder = os.path.relpath(Path(settings.runtime.output_dir).resolve(), sweep.path)
-    job = JobRecord(int(settings.job.num), folder, compose.task_overrides(settings))
+    job = JobRecord(int(settings.job.num), folder, compose.task_overrides(settings), seeds=plan.seeds)
     if in_worker:
         # The launching process answers Ctrl-C. A worker that died of it would take the others along, unsaved.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -47,7 +48,9 @@ def run_job(composed: DictConfig, sweep: SweepFolder, *, in_worker: bool) -> flo
             return None  # another outcome would change the trials that followed it
         sweep.write_job(job)
         try:
-            return _objective(_train(composed, job, sweep, plan), sweep, plan)
+            for run, own in zip(job.runs, [_seeded(composed, seed) for seed in job.seeds] or [composed], strict=True):
+                _check_objective(_train(own, run, sweep, plan), sweep, plan)
+            return Objective.parse(plan.objective).value(sweep.result(job) or {})
         except KeyboardInterrupt:
             if not in_worker:
                 raise
@@ -61,9 +64,19 @@ def run_job(composed: DictConfig, sweep: SweepFolder, *, in_worker: bool) -> flo
     return None
 
 
+def _seeded(composed: DictConfig, seed: int) -> DictConfig:
+    own = copy.deepcopy(composed)
+    own.seed = seed
+    return own
+
+
+def _runs(sweep: SweepFolder) -> list[JobRecord]:
+    return [run for job in sweep.jobs() for run in job.runs]
+
+
 def _train(composed: DictConfig, job: JobRecord, sweep: SweepFolder, plan: Plan) -> dict[str, Any]:
     directory = sweep.path / job.folder
-    for other in sweep.jobs() if (directory / CONFIG_FILE).exists() else ():
+    for other in _runs(sweep) if (directory / CONFIG_FILE).exists() else ():
         if other.folder == job.folder and other.overrides != job.overrides and not other.error:
             raise UserError(f"Job {other.number} has the same folder. Put ${{hydra.job.num}} in hydra.sweep.subdir.")
     if not plan.changes and (result := sweep.result(job)):
@@ -89,7 +102,7 @@ def _like_an_earlier_job(job: JobRecord, sweep: SweepFolder) -> Config | None:
     """The defaults have changed since the launch, and the jobs must still differ by their overrides alone."""
     from rltrain.persistence.saved_run import SavedRun
 
-    for other in sweep.jobs():
+    for other in _runs(sweep):
         differing = [override for override in job.overrides if override not in other.overrides]
         selects = {compose.parse(override).key_or_group for override in differing} & {*KINDS, "experiment"}
         if not selects and (sweep.path / other.folder / CONFIG_FILE).exists():
@@ -98,12 +111,12 @@ def _like_an_earlier_job(job: JobRecord, sweep: SweepFolder) -> Config | None:
     return None
 
 
-def _objective(result: dict[str, Any], sweep: SweepFolder, plan: Plan) -> float | None:
+def _check_objective(result: dict[str, Any], sweep: SweepFolder, plan: Plan) -> None:
     """A grid can do without an evaluation, which leaves that metric empty. A search cannot."""
     objective = Objective.parse(plan.objective)
     logged = [name for name, value in result.items() if isinstance(value, int | float)]
     if objective.metric in logged or (objective.metric in result and not plan.search):
-        return objective.value(result)
+        return
     if plan.search and all(objective.value(sweep.result(job) or {}) is None for job in sweep.jobs()):
         sweep.stop_flag.touch()  # it would go on blind
     if objective.metric in result:

@@ -18,7 +18,7 @@ from rltrain.errors import UserError
 from rltrain.persistence.migrations import VERSION
 from rltrain.support.console import command_line
 from rltrain.support.signals import leave, on_stop_signals
-from rltrain.sweeps import backends, table
+from rltrain.sweeps import backends, search_space, table
 from rltrain.sweeps.folder import Objective, Plan, SweepFolder
 
 _log = logging.getLogger("rltrain")
@@ -80,7 +80,9 @@ def _plan(config: DictConfig, arguments: list[str], resumed: Plan | None) -> Pla
     search = backends.class_name(config.hydra.sweeper) == "OptunaSweeper"
     if search:
         objective = backends.set_up_search(config, objective, resuming=bool(resumed))
-    return dataclasses.replace(plan, objective=objective, search=search)
+    # A search is resumed by playing it again, so one that version 1 began must keep its space.
+    seeds = search_space.adapt(config) if search and plan.config_version > 1 else []
+    return dataclasses.replace(plan, objective=objective, search=search, seeds=seeds)
 
 
 def _conclude(sweep: SweepFolder, plan: Plan, resumed: Plan | None) -> None:

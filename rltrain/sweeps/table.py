@@ -13,21 +13,25 @@ def ranking(sweep: SweepFolder, objective: Objective) -> str:
     results = {job.number: sweep.result(job) for job in jobs}
     values = {number: objective.value(result or {}) for number, result in results.items()}
     common = set.intersection(*(set(job.overrides) for job in jobs))
-    rows, failures = [["rank", "job", objective.metric, "seconds", "overrides"]], []
+    seeds = jobs[0].seeds
+    scores = [f"mean {objective.metric}", *(f"seed={seed}" for seed in seeds)] if seeds else [objective.metric]
+    rows, failures = [["rank", "job", *scores, "seconds", "overrides"]], []
     by_setting: dict[str, list[float]] = defaultdict(list)
     for rank, job in enumerate(sorted(jobs, key=lambda job: objective.rank_key(values[job.number])), start=1):
         result, value = results[job.number], values[job.number]
         differing = [override for override in job.overrides if override not in common]
         shown = "failed" if job.error else "unfinished" if result is None else "-" if value is None else f"{value:.6g}"
-        seconds = f"{result['train_seconds']:.1f}" if result else ""
-        rows.append(["" if value is None else str(rank), str(job.number), shown, seconds, " ".join(differing)])
+        each = [objective.value(sweep.result(run) or {}) for run in job.runs if seeds]
+        scores = [shown, *("-" if own is None else f"{own:.6g}" for own in each)]
+        seconds = f"{result['train_seconds'] * len(job.runs):.1f}" if result else ""
+        rows.append(["" if value is None else str(rank), str(job.number), *scores, seconds, " ".join(differing)])
         if job.error:
             failures.append(f"Job {job.number} failed: {job.error}")
-        if value is not None:
+        if value is not None and not seeds:
             by_setting[" ".join(item for item in differing if not item.startswith("seed="))].append(value)
     blocks = [_aligned(rows)]
     if len(by_setting) > 1 and max(map(len, by_setting.values())) > 1:
-        means = {setting: statistics.fmean(seeds) for setting, seeds in by_setting.items()}
+        means = {setting: statistics.fmean(repeats) for setting, repeats in by_setting.items()}
         rows = [["rank", "seeds", f"mean {objective.metric}", "overrides"]]
         for rank, setting in enumerate(sorted(means, key=lambda name: objective.rank_key(means[name])), start=1):
             rows.append([str(rank), str(len(by_setting[setting])), f"{means[setting]:.6g}", setting])
