@@ -58,7 +58,11 @@ class EnvRequest:
 
 
 class BatchedEnv(Protocol):
-    """Many envs behind one call. It resets them itself."""
+    """Many envs behind one call. It resets them itself.
+
+    Games may have an attribute `unplayed`. Where evaluation has set it to a list, they append
+    (game, env, agent, reward) for what an agent is paid before its first action, and for one that ends without any.
+    """
 
     env_steps: int
     """Real steps so far."""

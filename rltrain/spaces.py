@@ -168,29 +168,58 @@ def without_central(space: Space) -> Space:
 
 
 def write_observation(target: Tree, index: Any, value: Tree, space: Space, batch: tuple[int, ...] = ()) -> None:
-    """Copy `value` to `target[index]`, refusing what NumPy would silently broadcast."""
+    """Copy `value` to `target[index]`, refusing what NumPy would silently broadcast, round or wrap around."""
     try:
-        _write(target, index, value, batch)
+        _write(target, index, value, batch, "obs")
+    except UserError:
+        raise
     except (KeyError, IndexError, TypeError, ValueError):
         got = tree_map(lambda leaf: f"{type(leaf).__name__} of shape {np.asarray(leaf, object).shape}", value)
         raise UserError(f"The observation ({got}) does not fit the observation space {space}.") from None
 
 
-def _write(target: Tree, index: Any, value: Tree, batch: tuple[int, ...]) -> None:
+def _write(target: Tree, index: Any, value: Tree, batch: tuple[int, ...], name: Any) -> None:
     if type(target) is np.ndarray:
         value = np.asarray(value)
-        if value.shape != batch + target.shape[1:] or (value.dtype.kind not in "iub" and _loses(value, target.dtype)):
+        if value.shape != batch + target.shape[1:]:
             raise ValueError
+        if value.dtype is not target.dtype:
+            _check_conversion(value, target.dtype, name)
         target[index] = value
-    elif len(value) < len(target):
+    elif len(value) < len(target) or (type(target) is tuple and len(value) > len(target)):
         raise ValueError
     else:
         for key in target if isinstance(target, dict) else range(len(target)):
-            _write(target[key], index, value[key], batch)
+            _write(target[key], index, value[key], batch, (name, key))
 
 
-def _loses(value: np.ndarray, dtype: np.dtype) -> bool:
-    return value.dtype.kind != "f" or (dtype.kind != "f" and bool((value != np.rint(value)).any()))
+def _check_conversion(value: np.ndarray, dtype: np.dtype, name: Any) -> None:
+    if value.dtype.kind not in "biuf":
+        raise ValueError
+    if dtype.kind != "f" and not np.can_cast(value.dtype, dtype):
+        with np.errstate(invalid="ignore"):
+            changed = value.astype(dtype) != value
+        if changed.any():
+            first, *keys = leaves(name)
+            at = tuple(np.argwhere(changed)[0].tolist())
+            raise UserError(
+                f"{first}{''.join(f'[{key!r}]' for key in (*keys, *at))} is {value[at]}, which does not fit the "
+                f"observation space's {dtype}. Widen that dtype, or convert the value in the env."
+            )
+
+
+def check_choices(space: Space, values: Tree, rows: np.ndarray) -> None:
+    """A choice outside its space would reach the model as no choice at all."""
+
+    def check(leaf: Space, column: np.ndarray) -> None:
+        if isinstance(leaf, Discrete | MultiDiscrete):
+            (counts, starts), column = categories(leaf), column[rows]
+            if (outside := (column < starts) | (column >= starts + counts)).any():
+                raise UserError(
+                    f"An observation holds {column[outside][0]}, which is outside {leaf}. Widen that space."
+                )
+
+    tree_map(check, space_tree(space), values)
 
 
 class Flatten(nn.Module):

@@ -13,7 +13,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("name", ["configuration", "envs", "connectors", "algorithms", "multi-agent", "runs"])
+@pytest.mark.parametrize(
+    "name", ["configuration", "callbacks", "envs", "connectors", "algorithms", "multi-agent", "runs"]
+)
 def test_the_python_examples_run(name, tmp_path, monkeypatch):
     """A block that opens with `# file: name` is saved under that name."""
     monkeypatch.chdir(tmp_path)

@@ -6,7 +6,7 @@ import textwrap
 from typing import Any
 
 from rltrain.commands import COMMANDS
-from rltrain.config import compose, typed
+from rltrain.config import arguments, compose, typed
 from rltrain.config.registry import LIST_KINDS, SINGLE_KINDS
 from rltrain.config.schema import Settings
 
@@ -15,6 +15,7 @@ rltrain trains reinforcement-learning policies. Bare, it trains PPO on CartPole-
 
   rltrain env.id=Acrobot-v1 stop.env_steps=300000    change settings
   rltrain experiment=ppo_tictactoe                   use a preset
+  rltrain my.yaml seed=1                             train from a file
   rltrain -m seed=0,1,2                              sweep
   rltrain algorithm=ppo --help                       show the selected parts' settings too
   rltrain --hydra-help                               show Hydra's own flags
@@ -22,6 +23,7 @@ rltrain trains reinforcement-learning policies. Bare, it trains PPO on CartPole-
 
 
 def main(overrides: list[str]) -> None:
+    overrides = arguments.expand(overrides)
     registry = compose.prepare(overrides)
     config = typed.from_composed(compose.compose(overrides)) if overrides else None
     print(_USAGE + "\nCommands (each has its own --help)")

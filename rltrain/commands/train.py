@@ -17,6 +17,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from rltrain.config import compose, references, typed
+from rltrain.config.arguments import CONFIG_DIR, expand, is_override
 from rltrain.config.registry import CONF, LIST_KINDS, SINGLE_KINDS
 from rltrain.persistence.trust import is_given, trusting
 from rltrain.support.console import show_notices
@@ -29,10 +30,15 @@ _begin_sweep: ContextVar[Callable[[DictConfig], None]] = ContextVar("begin_sweep
 
 def main(arguments: list[str], resumed: Plan | None = None) -> None:
     trust = "--trust" in arguments or is_given()
-    arguments = [compose.without_secrets(item) for item in arguments if item != "--trust"]
-    overrides = [item for item in arguments if item.startswith("~") or ("=" in item and not item.startswith("-"))]
-    flags = [item for item in arguments if item not in overrides]
-    registry = compose.prepare(overrides)
+    with trusting(trust):
+        arguments = expand([item for item in arguments if item != "--trust"], _settings_to_repeat)
+    arguments = list(map(compose.without_secrets, arguments))
+    overrides, folders = (
+        list(filter(is_override, arguments)),
+        [item for item in arguments if item.startswith(CONFIG_DIR)],
+    )
+    flags = [item for item in arguments if item not in overrides + folders]
+    registry = compose.prepare(overrides + folders)
     backends.require_extras(overrides)
     task, stand_ins = _Task(trust), _first_choices(overrides)
     sys.argv[1:] = [*stand_ins, *overrides, f"++hydra.callbacks.rltrain._target_={__name__}.SweepStart", *flags]
@@ -55,6 +61,12 @@ def main(arguments: list[str], resumed: Plan | None = None) -> None:
         else:
             return
         raise error
+
+
+def _settings_to_repeat(file: Path) -> dict[str, Any]:
+    from rltrain.persistence.saved_run import settings_to_repeat  # it imports torch
+
+    return settings_to_repeat(file)
 
 
 def _conceal(config: DictConfig) -> None:

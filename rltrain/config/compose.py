@@ -4,37 +4,41 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from rltrain.config import references, source
+from rltrain.config import arguments, source
+from rltrain.config.overrides import parse as parse
+from rltrain.config.overrides import task_overrides as task_overrides
+from rltrain.config.overrides import values_of as values_of
+from rltrain.config.overrides import without_secrets as without_secrets
 from rltrain.config.registry import CONF, LIST_KINDS, SINGLE_KINDS, Registry
 from rltrain.errors import UserError, unknown
 
 
 def prepare(overrides: Sequence[str]) -> Registry:
     """Load the plugins that the overrides name, and show them to Hydra, which composes next."""
-    parsed = [parse(override) for override in overrides]
+    folders = [Path(item.partition("=")[2]) for item in overrides if item.startswith(f"{arguments.CONFIG_DIR}=")]
+    parsed = [parse(override) for override in overrides if not override.startswith(f"{arguments.CONFIG_DIR}=")]
     files = [file for override in parsed if override.key_or_group == "plugins" for file in _plugin_files(override)]
-    registry = Registry([str(Path(file).resolve()) if file.endswith(".py") else file for file in files])
+    registry = Registry([re.sub(r"^.+\.py(?=:|$)", lambda path: str(Path(path[0]).resolve()), file) for file in files])
     for override in parsed:
         if override.key_or_group in LIST_KINDS:
             for names in filter(lambda value: isinstance(value, list), values_of(override)):
                 for name in (name for name in names if names.count(name) > 1):
                     raise UserError(f"{override.input_line} lists {name} twice. Each option can run once.")
-    source.install(registry)
+    source.install(registry, folders)
     return registry
 
 
-def compose(overrides: Sequence[str]) -> DictConfig:
-    registry = prepare(overrides)
+def compose(given: Sequence[arguments.Argument]) -> DictConfig:
+    registry = prepare(lines := arguments.expand(given))
+    overrides = [line for line in lines if not line.startswith(f"{arguments.CONFIG_DIR}=")]
     # A Hydra app that calls rltrain keeps its own Hydra.
     outer = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
@@ -69,48 +73,12 @@ def explain(error: OmegaConfBaseException, prefix: str = "") -> UserError:
     above = key.removesuffix(str(error.key))
     known = [*map(str, parent), *(() if above else (*SINGLE_KINDS, *LIST_KINDS, "experiment"))]
     hint = f"To tune it, select it too: {above[:-1]}=[{error.key!s}]" if above[:-1] in LIST_KINDS else ""
+    if not above and error.key == "experiment":
+        return UserError(
+            "That experiment file needs `# @package _global_` as its first line, or its folder in --config-dir."
+        )
     nearest = unknown("setting", str(error.key), (name for name in known if name not in ("name", "usual")), hint=hint)
     return UserError(str(nearest).replace(" '", f" '{above}"))
-
-
-def parse(override: str) -> Override:
-    try:
-        return OverridesParser.create().parse_overrides([override])[0]
-    except OverrideParseException as error:
-        raise UserError(
-            f"Cannot read '{override}': {str(error).splitlines()[0]}. An override is key=value; "
-            "a value with special characters needs quotes of its own, as in \"key='a b'\"."
-        ) from None
-
-
-def task_overrides(hydra_node: Any) -> list[str]:
-    """As they were typed. Reading them from Hydra's config in the usual way would fill in their references."""
-    return cast(list[str], OmegaConf.to_container(hydra_node.overrides.task, resolve=False))
-
-
-def without_secrets(line: str) -> str:
-    """An argument of a command, with references in place of the secrets that are typed out in it."""
-    try:
-        override = parse(line)
-    except UserError:
-        return line
-    for path, text in references.strings([{override.key_or_group: value} for value in values_of(override)]):
-        path = (*override.key_or_group.split("."), *path[2:])
-        if (safe := references.concealed(path, text)) != text:
-            escaped = re.search("".join(rf"\\?{re.escape(character)}" for character in text), line)
-            if escaped:
-                line = line.replace(escaped[0], safe if escaped[0] == text else _escaped(safe))
-    return line
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"(\$\{[^}]*\})|([=,()\[\] ])", lambda found: found[1] or f"\\{found[2]}", text)
-
-
-def values_of(override: Override) -> list[Any]:
-    if override.is_discrete_sweep():
-        return list(override.sweep_iterator())
-    return [] if override.is_sweep_override() else [override.value()]
 
 
 def _plugin_files(override: Override) -> list[str]:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rltrain.config import compose, keys, references, typed
+from rltrain.config import arguments, compose, keys, references, typed
 from rltrain.config.problem import Problem
 from rltrain.config.registry import LIST_KINDS, SINGLE_KINDS, Registry
 from rltrain.config.schema import Config
@@ -40,11 +40,14 @@ def check_resumable(overrides: Sequence[str], config: Config, run_dir: object) -
 
 def with_overrides(saved: Mapping[str, Any], overrides: Sequence[str], unset: frozenset[str] = frozenset()) -> Config:
     values = copy.deepcopy(dict(saved))
-    parsed = [compose.parse(override) for override in overrides]
+    parsed = list(map(compose.parse, arguments.with_named_parts(overrides, values["plugins"])))
     selections = {item.key_or_group: item for item in parsed if item.key_or_group in SINGLE_KINDS + LIST_KINDS}
     if selections:
         plugins = next((item.value() for item in parsed if item.key_or_group == "plugins"), values["plugins"])
-        base = {"algorithm": f"algorithm={values['algorithm']['name']}", "plugins": f"plugins={plugins}"}
+        base = {
+            "algorithm": f"algorithm={values['algorithm']['name']}",
+            "plugins": f"plugins={arguments.literal(plugins)}",
+        }
         lines = base | {kind: str(item.input_line) for kind, item in selections.items()}
         fresh = typed.from_composed(compose.compose(list(lines.values())))
         fresh_values = typed.to_dict(fresh)

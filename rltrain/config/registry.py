@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import glob
+import inspect
 import os
+import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ SINGLE_KINDS = ("algorithm", "buffer", "runner", "model", "env")
 LIST_KINDS = ("connector", "logger", "callback")
 KINDS = (*SINGLE_KINDS, *LIST_KINDS, "dataset")
 
+_PART = re.compile(rf"(.+):({'|'.join(KINDS)})/([\w.]+)")
 _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
@@ -68,6 +71,18 @@ def _resolve(target: Any) -> Any:
     return import_object(target) if isinstance(target, str) else target
 
 
+def plugin_entry(kind: str, reference: str) -> str:
+    """The entry of `plugins` that registers `file.py:Name` as an option of this kind."""
+    module, _, name = reference.rpartition(":")
+    return f"{module}:{kind}/{name}"
+
+
+def _first_annotation(factory: Any) -> Any:
+    function = factory.__init__ if inspect.isclass(factory) else factory
+    hint = next(iter(getattr(function, "__annotations__", {}).values()), None)
+    return getattr(function, "__globals__", {}).get(hint) if isinstance(hint, str) else hint
+
+
 class Register:
     """What a plugin's `rltrain_register` hook is handed."""
 
@@ -78,6 +93,8 @@ class Register:
         """Add an option to a group. The declarations are the keyword fields of `Plugin`."""
         if kind not in KINDS:
             raise unknown(f"plugin kind in {self._package}:", kind, KINDS)
+        if "needs" not in declarations and (base := self._registry.base_of(kind, factory)):
+            declarations["needs"] = base.needs
         self._registry.add(Plugin(kind, name, factory, config, package=self._package, **declarations))
 
     def config_dir(self, folder: str | Path) -> None:
@@ -134,7 +151,37 @@ class Registry:
             else:
                 _hook_of(module, package)(register=Register(self, package))
         for file in files:
-            _hook_of(import_module(file), file)(register=Register(self, file))
+            if entry_of_part := _PART.fullmatch(file):
+                self.add(self._named_part(*entry_of_part.groups(), package=file))
+            else:
+                _hook_of(import_module(file), file)(register=Register(self, file))
+
+    def base_of(self, kind: str, factory: Any) -> Plugin | None:
+        """The option whose class this one is or extends. Options are compared by name, so that none is imported."""
+        for base in getattr(factory, "__mro__", ()):
+            for plugin in self.options(kind):
+                name = plugin.factory if isinstance(plugin.factory, str) else ""
+                if plugin.factory is base or f"{name}.".startswith(f"{base.__module__}:{base.__qualname__}."):
+                    return plugin
+        return None
+
+    def _named_part(self, module_name: str, kind: str, name: str, *, package: str) -> Plugin:
+        """A class or factory that no hook need register. It is declared as its module's hook or its base class says."""
+        module, factory = import_module(module_name), import_object(f"{module_name}:{name}")
+        if hasattr(module, "rltrain_register"):
+            for plugin in (self if module_name in self.files else Registry([module_name])).options(kind):
+                if plugin.factory is factory:
+                    return dataclasses.replace(plugin, name=name, package=package)
+        base = self.base_of(kind, factory) or Plugin(kind, name, None)
+        candidates = [_first_annotation(factory), getattr(module, f"{name}Config", None)]
+        candidates = sorted(filter(dataclasses.is_dataclass, candidates), key=lambda c: c.__module__ != module.__name__)
+        if isinstance(base.factory, str) and (method := base.factory.partition(":")[2].partition(".")[2]):
+            factory = getattr(factory, method)
+        elif not inspect.signature(factory).parameters:
+            factory = functools.partial(lambda make, *_: make(), factory)
+        return dataclasses.replace(
+            base, name=name, factory=factory, config=[*candidates, base.config][0], package=package
+        )
 
     def add(self, plugin: Plugin) -> None:
         other = self._plugins.setdefault((plugin.kind, plugin.name), plugin)
@@ -152,6 +199,8 @@ class Registry:
 
     def get(self, kind: str, name: str) -> Plugin:
         plugin = self.find(kind, name)
+        if plugin is None and ":" in name:
+            return self._named_part(name.rpartition(":")[0], kind, name.rpartition(":")[2], package=name)
         if plugin is None:
             hint = " ".join(f"{package} failed to import ({error})." for package, error in self.broken.items())
             raise unknown(kind, name, (option.name for option in self.options(kind)), hint=hint)

@@ -7,18 +7,22 @@ This source imports only the selected ones, and lists names without importing an
 import dataclasses
 import json
 import re
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from hydra.core.config_search_path import ConfigSearchPath
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 
+from rltrain.config import plain_files
 from rltrain.config.registry import LIST_KINDS, SINGLE_KINDS, Plugin, Registry
 from rltrain.config.schema import Settings
+from rltrain.errors import UserError
 
 _SETTINGS = "settings"
 _PLAIN = re.compile(r"[^{}\\]*")  # JSON that means the same inside an interpolation
@@ -26,20 +30,51 @@ UNSET = "${oc.select:usual."
 """How the value of a key begins until the user sets it. It stands for a plugin's `usual` value, or else the default."""
 
 
-def install(registry: Registry) -> None:
-    """Make the next Hydra that starts see this registry."""
-    _SearchPath.registry = registry
+def install(registry: Registry, folders: list[Path]) -> None:
+    """Make the next Hydra that starts see this registry, and these folders of the user's."""
+    _SearchPath.registry, _SearchPath.folders = registry, folders
     Plugins.instance().register(_SearchPath)
     Plugins.instance().register(RegistrySource)
+    Plugins.instance().register(FolderSource)
 
 
 class _SearchPath(SearchPathPlugin):
     registry: Registry
+    folders: list[Path]
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         search_path.append("rltrain", f"rltrain://{quote(json.dumps(self.registry.files))}")
         for folder in self.registry.config_dirs[1:]:
-            search_path.append("rltrain", f"file://{folder}")
+            search_path.append("rltrain", f"plain://{folder}")
+        for folder in reversed(self.folders):  # the user's presets come before rltrain's of the same name
+            search_path.prepend("rltrain", f"plain://{folder}", SearchPathQuery(provider="main"))
+
+
+class FolderSource(FileConfigSource):
+    """A folder of configs, whose experiments may be written as plain files are."""
+
+    def __init__(self, provider: str, path: str) -> None:
+        ConfigSource.__init__(self, provider, path)
+
+    @staticmethod
+    def scheme() -> str:
+        return "plain"
+
+    def is_config(self, config_path: str) -> bool:
+        return "/" in config_path and super().is_config(config_path)  # the primary config is always rltrain's
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        result = super().load_config(config_path)
+        if not config_path.startswith("experiment/") or result.header.get("package") not in (None, "_global_"):
+            return result
+        values: Any = OmegaConf.to_container(result.config)
+        defaults = [entry for entry in values.pop("defaults", ()) if entry != "_self_"]
+        written = plain_files.read(values, None)  # paths count from the working directory, as elsewhere in Hydra
+        if "plugins" in written.settings or ":" in str(list(written.selections.values())):
+            raise UserError(f"{config_path} names local code, which must be loaded first. Run that file: rltrain FILE.")
+        defaults += [{f"override /{group}": names} for group, names in written.selections.items()]
+        node = OmegaConf.create({"defaults": [*defaults, "_self_"], **written.settings})
+        return ConfigResult(result.provider, result.path, node, header={"package": "_global_"})
 
 
 class RegistrySource(ConfigSource):

@@ -105,7 +105,7 @@ def to_dict(config: Config) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, Part):
             return {"name": value.plugin.name, **plain(value.config)}
-        return OmegaConf.to_container(OmegaConf.structured(value), enum_to_str=True)
+        return _with_paths_as_text(OmegaConf.to_container(OmegaConf.structured(value), enum_to_str=True))
 
     settings = Settings(**{field.name: getattr(config, field.name) for field in dataclasses.fields(Settings)})
     values = {kind: plain(getattr(config, kind)) for kind in SINGLE_KINDS}
@@ -114,6 +114,14 @@ def to_dict(config: Config) -> dict[str, Any]:
     for (*path, last), text in config.all_references.items():
         functools.reduce(operator.getitem, path, values)[last] = text
     return values
+
+
+def _with_paths_as_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_paths_as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_paths_as_text, value))
+    return str(value) if isinstance(value, Path) else value
 
 
 def _typed(config_class: Any, values: dict[str, Any], prefix: str) -> tuple[Any, dict[KeyPath, str]]:
@@ -129,7 +137,7 @@ def _typed(config_class: Any, values: dict[str, Any], prefix: str) -> tuple[Any,
     except OmegaConfBaseException as error:
         raise explain(error, prefix) from None
     check_ranges(config, prefix)
-    _make_paths_absolute(config)
+    _finish_values(config)
     return config, {path: text for path, text in found.items() if _may_be_secret(config, path)}
 
 
@@ -144,13 +152,15 @@ def _may_be_secret(value: Any, path: KeyPath) -> bool:
     return isinstance(value, str)
 
 
-def _make_paths_absolute(config: Any) -> None:
+def _finish_values(config: Any) -> None:
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
         for section in sections(value).values():
-            _make_paths_absolute(section)
+            _finish_values(section)
         if value and field.metadata.get("path"):
-            object.__setattr__(config, field.name, to_absolute_path(str(Path(value).expanduser())))
+            object.__setattr__(config, field.name, type(value)(to_absolute_path(str(Path(value).expanduser()))))
+        elif isinstance(value, list) and str(field.type).lower().removeprefix("typing.").startswith("tuple"):
+            object.__setattr__(config, field.name, tuple(value))  # OmegaConf has only lists
 
 
 def _whole_numbers(config_class: Any, values: dict[str, Any]) -> dict[str, Any]:
@@ -162,6 +172,8 @@ def _whole_numbers(config_class: Any, values: dict[str, Any]) -> dict[str, Any]:
             values[name] = _whole_numbers(annotation, value)
         elif isinstance(value, float) and value.is_integer() and annotation in (int, int | None):
             values[name] = int(value)
+        elif isinstance(value, list) and int in typing.get_args(annotation):
+            values[name] = [int(item) if isinstance(item, float) and item.is_integer() else item for item in value]
     return values
 
 

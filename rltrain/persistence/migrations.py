@@ -35,6 +35,8 @@ _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "dataset.by_env": False,
         "dataset.ends": "any",
         "dataset.max_expansion": None,
+        "dataset.reset_rows": False,
+        "dataset.reset_rows": False,
         "model.norm_gains": True,
     },
 }

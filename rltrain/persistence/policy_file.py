@@ -11,7 +11,7 @@ from rltrain.config import typed
 from rltrain.config.schema import Config
 from rltrain.errors import UserError, unknown
 from rltrain.persistence import seal, sources
-from rltrain.persistence.layout import CHECKPOINTS_FOLDER, POLICY_FILE
+from rltrain.persistence.layout import CHECKPOINTS_FOLDER, CONFIG_FILE, POLICY_FILE
 from rltrain.persistence.migrations import VERSION, current_state
 from rltrain.persistence.seal import SEAL_KEY, Seal
 from rltrain.persistence.sources import Sources
@@ -65,7 +65,11 @@ def admitted_config(saved: Mapping[str, Any], file: Path, plugins: Sequence[str]
 
 def run_directory(file: Path) -> Path:
     folder = file.resolve().parent
-    return folder.parent if folder.name == CHECKPOINTS_FOLDER else folder
+    return folder.parent if folder.name == CHECKPOINTS_FOLDER or _is_in_a_run(folder) else folder
+
+
+def _is_in_a_run(folder: Path) -> bool:
+    return (folder.parent / CONFIG_FILE).exists() and not (folder / CONFIG_FILE).exists()
 
 
 _latest: dict[str, Config] = {}

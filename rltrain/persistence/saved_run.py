@@ -10,7 +10,7 @@ from hydra.utils import to_absolute_path
 from omegaconf import OmegaConf
 
 from rltrain.accelerate import Accelerator
-from rltrain.config import compose
+from rltrain.config import compose, typed
 from rltrain.config.overriding import with_overrides
 from rltrain.errors import UserError
 from rltrain.persistence import seal
@@ -34,6 +34,11 @@ _REPLACEABLE: dict[str, Any] = {"plugins": [], "env.id": "", "env.wrappers": [],
 def write_config(directory: Path, values: dict[str, Any], copies: Sources) -> None:
     sealed = {VERSION_KEY: VERSION, SEAL_KEY: seal.make(values, copies, cwd=to_absolute_path("."))}
     files.write_text(directory / CONFIG_FILE, OmegaConf.to_yaml(values | sealed))
+
+
+def settings_to_repeat(file: Path) -> dict[str, Any]:
+    """Every setting of the run whose `config.yaml` this is, so that no default of today's changes it."""
+    return typed.to_dict(SavedRun(file).config)
 
 
 class SavedRun:

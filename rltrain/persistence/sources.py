@@ -81,7 +81,7 @@ def _named(path: references.KeyPath, text: str) -> Iterator[tuple[Path, Path]]:
         if Path(match[1]).is_absolute():  # a relative one is in some kwargs, and no code of the run's
             yield Path(match[1]), Path(match[1]).parent
         return
-    module = text if path[:1] == ("plugins",) else (match := IN_MODULE.fullmatch(text)) and match[1]
+    module = text.partition(":")[0] if path[:1] == ("plugins",) else (match := IN_MODULE.fullmatch(text)) and match[1]
     package = sys.modules.get(str(module).partition(".")[0])
     if (
         module

@@ -111,7 +111,7 @@ class Actor:
         """As new, but for what has been compiled."""
         tree_map(lambda values: values.fill(0), self.inputs)
         tree_map(torch.Tensor.zero_, self._history)
-        self.noise = rng and Noise(self.inputs["noise"], rng, self.module.algorithm.noise_hold)
+        self.noise = None if rng is None else Noise(self.inputs["noise"], rng, self.module.algorithm.noise_hold)
 
     def __call__(self) -> dict[str, Tree]:
         """The algorithm's outputs, and `env_actions`. The next call may overwrite them."""

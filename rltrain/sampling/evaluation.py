@@ -9,7 +9,7 @@ import numpy as np
 from rltrain.accelerate import Accelerator
 from rltrain.config.schema import Config
 from rltrain.errors import UserError
-from rltrain.policy.lineup import Lineup
+from rltrain.policy.lineup import Agent, Lineup
 from rltrain.policy.module import PolicyModule
 from rltrain.protocols import EnvSource
 from rltrain.sampling.sampler import Sampler
@@ -89,6 +89,9 @@ class Evaluator:
         seen: list[set[int]] = [set() for _ in shares]
         parts: list[Outcomes] = []
         self._accelerator.epoch += 1
+        unplayed: list[tuple[int, int, Agent, float]] = []
+        if hasattr(self._sampler.envs, "unplayed"):
+            self._sampler.envs.unplayed = unplayed
         with global_generators(self._seed, self._accelerator.device):
             self._sampler.reset(self._seed)
             while any(len(ids) < count for ids, count in zip(seen, needed, strict=True)):
@@ -96,7 +99,9 @@ class Evaluator:
                     parts.append({**finished, "policy": np.full(len(finished["id"]), policy)})
                     for env, episode in zip(finished["env"], finished["id"], strict=True):
                         seen[env].add(episode)
-        table = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        table = self._with_unplayed(
+            {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, unplayed
+        )
         counted = [episode for ids, share in zip(seen, shares, strict=True) for episode in sorted(ids)[:share]]
         table = _rows(table, np.isin(table["id"], counted))
         if self._may_be_endless and (table["length"] == _ENDLESS_HORIZON).any():
@@ -106,6 +111,23 @@ class Evaluator:
                 _ENDLESS_HORIZON,
             )
         return table
+
+    def _with_unplayed(self, table: Outcomes, unplayed: list[tuple[int, int, Agent, float]]) -> Outcomes:
+        """A player whose opponent folds at once has won, though it has no step to learn from."""
+        seatings, agents = self._lineup.seatings, list(self._lineup.seatings[0])
+        rows = {key: row for row, key in enumerate(zip(table["id"].tolist(), table["agent"].tolist(), strict=True))}
+        added = []
+        for game, env, agent, reward in unplayed:
+            if (row := rows.get((game, agents.index(agent)))) is not None:
+                table["return"][row] += reward
+            elif reward or self._config.opponent:
+                known = {"id": game, "env": env, "agent": agents.index(agent), "return": reward, "length": 0}
+                added.append(known | {"policy": seatings[env % len(seatings)][agent]})
+        if not added:
+            return table
+        return {
+            name: np.concatenate([column, [row.get(name, np.nan) for row in added]]) for name, column in table.items()
+        }
 
     def evaluate(self, table: Outcomes | None = None) -> dict[str, float]:
         """The metrics of `table`, or of new episodes."""

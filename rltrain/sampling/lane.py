@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete, MultiDiscrete
 
 from rltrain.accelerate import Accelerator
 from rltrain.episodes.columnar import Episodes
@@ -18,7 +19,7 @@ from rltrain.protocols import Arrivals
 from rltrain.sampling.episode_stats import EpisodeStats, info_metrics, read_info
 from rltrain.sampling.settings import SamplerSettings
 from rltrain.sampling.tape import Tape
-from rltrain.spaces import split_mask
+from rltrain.spaces import check_choices, space_tree, split_mask
 from rltrain.support.seeding import derive_seed
 from rltrain.trees import Tree, all_finite, assign, leaves, tree_map
 
@@ -62,6 +63,8 @@ class Lane:
         self._info_columns = [name for name in columns if name.startswith(("infos", "metric."))]
         self._inputs = [name for name in self.actor.inputs if name in columns]
         self._masked = split_mask(columns["obs"])[1] is not None
+        kinds = {type(leaf) for leaf in leaves(space_tree(module.spaces.observation))}
+        self._choices = module.spaces.observation if kinds & {Discrete, MultiDiscrete} else None
         self._continuous = any(leaf.dtype.kind == "f" for leaf in leaves(columns["actions"]))
 
     def receive(self, arrivals: Arrivals) -> None:
@@ -103,6 +106,8 @@ class Lane:
     def cut(self) -> tuple[Episodes, dict[str, np.ndarray] | None]:
         episodes, plan = self._tape.cut(self.policy)
         self._check_env(episodes.columns)
+        if self._choices is not None:  # final observations aside, which real envs let stray
+            check_choices(self._choices, episodes.columns["obs"], episodes.step_rows)
         if self._agents is not None:
             games, env_t = episodes.columns.pop("games").T
             episodes.columns["env_t"] = env_t.copy()

@@ -6,12 +6,13 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rltrain.config import compose, references, typed
+from rltrain.config import arguments, compose, references, typed
+from rltrain.config.arguments import Argument
 from rltrain.config.overriding import check_resumable, with_values
 from rltrain.config.schema import Config
 from rltrain.errors import UserError
@@ -19,7 +20,7 @@ from rltrain.persistence import provenance, run_folder, sources
 from rltrain.persistence.checkpoints import Checkpoints
 from rltrain.persistence.layout import CONFIG_FILE, POLICY_FILE, RESULT_FILE
 from rltrain.persistence.migrations import VERSION
-from rltrain.persistence.saved_run import GIVEN_IN_PYTHON, SavedRun, write_config
+from rltrain.persistence.saved_run import GIVEN_IN_PYTHON, SavedRun, settings_to_repeat, write_config
 from rltrain.persistence.sources import Sources
 from rltrain.persistence.trust import trusting
 from rltrain.support import files, states
@@ -64,7 +65,8 @@ _HEADLINE = ("env_steps", "updates", "train_seconds", "eval_return_mean", "stop_
 
 
 def train(
-    overrides: Sequence[str] = (),
+    overrides: Argument | Sequence[Argument] = (),
+    more: Sequence[str] = (),
     *,
     env: EnvFactory | None = None,
     callbacks: Sequence[Callback] = (),
@@ -72,15 +74,19 @@ def train(
 ) -> Result:
     """Train as the command line would. `env` is a class or factory that takes the place of `env.id`.
 
-    `trust` lets the runs that the overrides name, as opponents say, run their own code.
+    `overrides` may also be a YAML file or a dict of settings, with `more` overrides laid over it. `trust` lets the runs
+    that the overrides name, as opponents say, run their own code.
     """
-    overrides = list(map(compose.without_secrets, overrides.split() if isinstance(overrides, str) else overrides))
-    composed = compose.compose(overrides)
+    if isinstance(overrides, str | os.PathLike | Mapping):
+        overrides = overrides.split() if isinstance(overrides, str) and not os.path.isfile(overrides) else [overrides]
+    with trusting(trust):
+        lines = list(map(compose.without_secrets, arguments.expand([*overrides, *more], settings_to_repeat)))
+    composed = compose.compose(lines)
     config = typed.from_composed(composed)
     if env is not None:
         config = with_values(config, {"env.id": _name_of(env)})
     with trusting(trust):
-        return start(config, Path(composed.hydra.run.dir), overrides=overrides, env=env, callbacks=callbacks)
+        return start(config, Path(composed.hydra.run.dir), overrides=lines, env=env, callbacks=callbacks)
 
 
 def start(

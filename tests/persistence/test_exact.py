@@ -25,7 +25,11 @@ CASES = {
     "native": [*PPO, "connector=[normalize_obs,frame_stack,normalize_reward]"],
     **{name: [*PPO, f"env.id={name}", "env.kwargs.max_episode_steps=37"] for name in CLASSIC},
     "mujoco": [*PPO, "env.id=Hopper-v5"],
-    "stateful wrapper": [*PPO, "env.wrappers=[NormalizeObservation,RecordEpisodeStatistics]"],
+    "stateful wrapper": [
+        *PPO,
+        "env.wrappers=[NormalizeObservation,RecordEpisodeStatistics]",
+        "env.own_statistics=true",
+    ],
     "soft horizon": [*PPO, "runner.horizon=7", "runner.soft_horizon=true"],
     "dqn": ["algorithm=dqn", "buffer=prioritized", "buffer.n_step=3", "algorithm.target_every=7", *REPLAY],
     "reservoir": ["algorithm=dqn", "buffer=reservoir", "connector=[frame_stack]", *REPLAY],

@@ -180,7 +180,7 @@ def test_a_file_that_unpacks_to_far_more_than_its_size_is_refused_and_a_zipped_a
 WITHOUT_POSIX = """
 import mmap, os, signal, sys
 # These choose their calls by the platform's name, as they are imported.
-import filelock, matplotlib.figure, numba, platformdirs, torch, torch._dynamo, rltrain.cli
+import psutil, filelock, matplotlib.figure, numba, platformdirs, torch, torch._dynamo, rltrain.cli
 
 for module, names in (
     (mmap, [name for name in dir(mmap) if name.startswith(("MAP_", "MADV_", "PROT_"))]),

@@ -131,5 +131,5 @@ def test_code_that_cannot_be_traced_is_named_and_leaves_no_file(tmp_path):
 
 
 def test_bad_paths(tmp_path):
-    assert "is not a run" in command("export", tmp_path)
+    assert "no policy.zip" in command("export", tmp_path)
     assert "must be a .onnx file" in command("export", tmp_path, "--output", "policy.zip")

@@ -27,6 +27,6 @@ def overrides_for(name):
 )
 @pytest.mark.parametrize("unpacked", [Path(__file__).with_name("v1.tar.xz")], indirect=True)
 def test_they_give_the_weights_of_that_release(stored, train, name, more):
-    old = ["normalize=false", "model.layer_norm=false", *overrides_for(name)]
+    old = ["normalize=false", "model.layer_norm=false", "env.seed_bits=32", *overrides_for(name)]
     result = train(*old, *f"{QUIET} {RUNS[name]} {more}".split())
     assert outcome(result.run_dir)["weights"] == pytest.approx(stored[name]["resumed"]["weights"], rel=2e-3, abs=1e-4)

@@ -8,6 +8,7 @@ from typing import Any
 
 from rltrain import UserError, import_module, import_object
 from rltrain.errors import unknown
+from rltrain_plugins.envs.coercion import as_meant
 
 _MOST_ENVS = 2**16
 
@@ -21,10 +22,18 @@ def find(reference: str, registered: Callable[[], Mapping[str, Any]]) -> Any:
             return import_object(reference)
     elif name.endswith(".py"):
         raise UserError(f"env.id names a file. Add the class or factory in it: env.id={name}:MyEnv")
-    versions = [spec for key, spec in registered().items() if name in (key, re.sub(r"-v\d+$", "", key))]
-    if not versions:
-        raise unknown("env.id", name, registered(), hint="For an env of another package, write module:Name-v0.")
-    return max(versions, key=lambda spec: spec.version or 0)
+
+    def versions() -> list[Any]:
+        return [spec for key, spec in registered().items() if name in (key, re.sub(r"-v\d+$", "", key))]
+
+    register = getattr(module, "register_envs", None) if source else None
+    if register and not versions() and not inspect.signature(register).parameters:
+        register()  # as MinAtar wants
+    if not versions():
+        hint = "For an env of another package, write module:Name-v0."
+        own = f"Importing {source} did not register it. Name its class, as {source}:MyEnv, or a file that registers it."
+        raise unknown("env.id", name, registered(), hint=own if source else hint)
+    return max(versions(), key=lambda spec: spec.version or 0)
 
 
 def make_many(make: Callable[[], Any], count: int) -> list[Any]:
@@ -54,7 +63,7 @@ def wrapper(entry: Any, default_module: str) -> Callable[[Any], Any]:
         inspect.signature(wrap).bind(None, **kwargs)
     except TypeError as error:
         raise UserError(f"The wrapper {name} is {error}. Write it as {{id: {name}, kwargs: {{...}}}}.") from None
-    return functools.partial(wrap, **kwargs)
+    return functools.partial(wrap, **as_meant(wrap, kwargs))
 
 
 def call_all(envs: Sequence[Any], method: str, *args: Any, **kwargs: Any) -> list[Any]:

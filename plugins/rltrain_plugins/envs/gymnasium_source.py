@@ -1,18 +1,20 @@
 """`env=gymnasium`: a registered id, or a class or factory of the user's."""
 
+import functools
 import inspect
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from rltrain import UserError, setting
 from rltrain.errors import install_hint
 from rltrain.protocols import Agent, BatchedEnv, EnvRequest
-from rltrain.spaces import MASK, Spaces, flat_mask, space_with_entry, with_mask
-from rltrain_plugins.envs import factories, snapshot
+from rltrain.spaces import MASK, Spaces
+from rltrain_plugins.envs import adapters, contract, factories, snapshot
+from rltrain_plugins.envs.coercion import as_meant
 from rltrain_plugins.envs.looping import LoopingEnv
 from rltrain_plugins.envs.native import NativeEnv
 
@@ -26,6 +28,12 @@ class GymnasiumConfig:
     wrappers: list[Any] = setting([], "Innermost first: Name, file.py:Name or {id: Name, kwargs: {...}}")
     native: bool = setting(True, "Use the env's own vector implementation where it has one")
     info_mask: bool = setting(True, "Obey an action_mask that comes in the info")
+    method_mask: bool = setting(True, "Obey the env's method action_masks(), if it has one")
+    privileged: list[str] = setting([], "Keys of a Dict observation that only critics see")
+    own_statistics: bool = setting(False, "Allow wrappers that normalise, which evaluation and export then lack")
+    seed_bits: int = setting(
+        31, "Of the seeds that single envs get; many simulators take an int32", at_least=8, at_most=32
+    )
 
 
 def gymnasium_source(config: GymnasiumConfig, maker: Callable[..., Any] | None) -> "GymnasiumSource | None":
@@ -40,21 +48,36 @@ class GymnasiumSource:
         if not callable(self._target) and not isinstance(self._target, gym.envs.registration.EnvSpec):
             raise UserError(f"The env must be a class or a factory, so that copies can be made, not {self._target!r}.")
         self._wrappers = [factories.wrapper(entry, "gymnasium.wrappers") for entry in config.wrappers]
-        self._mask_from_info = False
         with self._make_one({}) as env:
-            spaces, self._sibling = Spaces(env.observation_space, env.action_space), snapshot.read(env)
-            _, info = reset(env, 0)
-            self.time_limit = _time_limit(env)
-            in_observation = isinstance(spaces.observation, gym.spaces.Dict) and MASK in spaces.observation.spaces
-            if config.info_mask and MASK in info and not in_observation:
-                self._mask_from_info = True
-                spaces = Spaces(_MaskFromInfo(env, info[MASK]).observation_space, env.action_space, mask_from_info=True)
-                self._mask, self._sibling = info[MASK], [{}, *self._sibling]
-        self._spaces = spaces
-        as_registered = not (config.kwargs or config.wrappers or self._mask_from_info)
+            _check_parts(env, config)
+            self.time_limit, made = _time_limit(env), snapshot.read(env)
+            added = self._adapters(env)
+            for adapt in added:
+                env = adapt(env)
+            self._spaces = Spaces(env.observation_space, env.action_space, mask_from_info=self._mask_from_info)
+        self._wrappers += added
+        self._sibling: snapshot.Reading = [*({} for _ in added), *made]
+        as_registered = not (config.kwargs or self._wrappers)
         self.spec = (
             self._target if as_registered and isinstance(getattr(self._target, "entry_point", None), str) else None
         )
+
+    def _adapters(self, env: gym.Env) -> list[Callable[[gym.Env], gym.Env]]:
+        config, space, (_, info) = self._config, env.observation_space, contract.reset(env, 0)
+        found: list[Callable[[gym.Env], gym.Env]] = []
+        if texts := adapters.text_entries(space):
+            logging.getLogger("rltrain").warning("The policy does not see %s of %s, which is text.", texts, self.name)
+            found.append(adapters.without_text)
+        if config.privileged:
+            found.append(functools.partial(adapters.Privileged, keys=config.privileged))
+        has_method = any(callable(getattr(layer, adapters.MASK_METHOD, None)) for layer in factories.layers(env))
+        in_info, by_method = config.info_mask and MASK in info, config.method_mask and has_method
+        in_observation = isinstance(space, gym.spaces.Dict) and MASK in space.spaces
+        self._mask_from_info = (in_info or by_method) and not in_observation
+        if self._mask_from_info:
+            example = info[MASK] if in_info else factories.call_all([env], adapters.MASK_METHOD)[0]
+            found.append(functools.partial(adapters.MaskInObservation, example=example, from_method=not in_info))
+        return found
 
     def agents(self) -> Mapping[Agent, Spaces]:
         return {None: self._spaces}
@@ -69,14 +92,15 @@ class GymnasiumSource:
         self._check_spaces(envs[0].observation_space, envs[0].action_space)
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise UserError(f"{self.name} returned the same env twice. A factory must make a new one at each call.")
-        return LoopingEnv(envs, horizon=request.horizon, infos=request.infos, sibling=None if kwargs else self._sibling)
+        sibling, bits = None if kwargs else self._sibling, self._config.seed_bits
+        return LoopingEnv(envs, horizon=request.horizon, infos=request.infos, sibling=sibling, seed_bits=bits)
 
     def _can_be_native(self, request: EnvRequest) -> bool:
         """A native env can neither reset one member at a horizon nor take single-env wrappers."""
         spec = self._target
         if callable(spec) or spec.vector_entry_point is None or request.num_envs < _FEWEST_NATIVE_ENVS:
             return False
-        wrapped = self._wrappers or spec.additional_wrappers or self._mask_from_info
+        wrapped = self._wrappers or spec.additional_wrappers
         if not self._config.native or wrapped or request.horizon:
             return False
         # Some vector entry points (Atari's) preprocess by themselves, and so are another env than the id names.
@@ -99,14 +123,19 @@ class GymnasiumSource:
         env = _call_factory(self._target, kwargs) if callable(self._target) else _make_registered(self._target, kwargs)
         for wrap in self._wrappers:
             env = wrap(env)
-        return _MaskFromInfo(env, self._mask) if self._mask_from_info else env
+        return env
 
 
-def reset(env: gym.Env, seed: int) -> tuple[Any, dict[str, Any]]:
-    result = env.reset(seed=seed)
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-        raise UserError(f"{type(env.unwrapped).__name__}.reset must return (observation, info), as Gymnasium envs do.")
-    return result
+def _check_parts(env: gym.Env, config: GymnasiumConfig) -> None:
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, name, None), gym.Space):
+            raise UserError(f"{type(env.unwrapped).__name__} must set self.{name} to a space of gymnasium.spaces.")
+    for layer in () if config.own_statistics else factories.layers(env):
+        if isinstance(layer, gym.wrappers.NormalizeObservation | gym.wrappers.NormalizeReward):
+            raise UserError(
+                f"The wrapper {type(layer).__name__} keeps statistics in each env, which evaluation and a loaded "
+                "policy would lack. Leave it out: normalize=true, the default, saves such statistics with the policy."
+            )
 
 
 def _time_limit(env: Any) -> int | None:
@@ -126,7 +155,7 @@ def _make_registered(spec: Any, kwargs: dict[str, Any]) -> gym.Env:
         )
         # By spec, `make` would rebuild the spec's own time limit in place of the one in kwargs.
         gym.registry.setdefault(spec.id, spec)
-        return gym.make(spec.id, **{"disable_env_checker": True} | kwargs)
+        return gym.make(spec.id, **{"disable_env_checker": True} | as_meant(creator, kwargs))
     except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
         extra = next((name for name in ("mujoco", "box2d") if f"gymnasium.envs.{name}" in str(spec.entry_point)), None)
         if extra is None:
@@ -139,26 +168,8 @@ def _call_factory(factory: Callable[..., Any], kwargs: dict[str, Any]) -> gym.En
         None if "max_episode_steps" in inspect.signature(factory).parameters else kwargs.pop("max_episode_steps", None)
     )
     factories.check_kwargs(factory, list(kwargs), "env")
-    env = factory(**kwargs)
+    env = factory(**as_meant(factory, kwargs))
     if not isinstance(env, gym.Env):
-        raise UserError(f"The env is a {type(env).__name__}, not a gymnasium.Env. For PettingZoo, pass env=pettingzoo.")
+        hint = "Derive it from that class. For PettingZoo, pass env=pettingzoo."
+        raise UserError(f"The env is a {type(env).__name__}, not a gymnasium.Env. {hint}")
     return gym.wrappers.TimeLimit(env, limit) if limit else env
-
-
-class _MaskFromInfo(gym.Wrapper):
-    """Puts the mask in the observation, the one place where the rest of rltrain looks for it."""
-
-    def __init__(self, env: gym.Env, example: Any) -> None:
-        super().__init__(env)
-        mask = gym.spaces.MultiBinary(len(flat_mask(example)))
-        self.observation_space = space_with_entry(env.observation_space, MASK, mask)
-        self._all_legal = {MASK: np.ones(mask.shape, np.int8)}
-
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        obs, info = self.env.reset(**kwargs)
-        return with_mask(obs, info), info
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        source = self._all_legal if terminated and MASK not in info else info
-        return with_mask(obs, source), reward, terminated, truncated, info

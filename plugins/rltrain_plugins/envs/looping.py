@@ -4,7 +4,7 @@ import collections
 import contextlib
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -13,7 +13,7 @@ import numpy as np
 from rltrain.protocols import Arrivals
 from rltrain.spaces import write_observation, zeros
 from rltrain.trees import Tree, assign, leaves, tree_map
-from rltrain_plugins.envs import snapshot
+from rltrain_plugins.envs import contract, snapshot
 from rltrain_plugins.envs.factories import call_all
 
 
@@ -29,10 +29,11 @@ class LoopingEnv:
         horizon: int | None = None,
         infos: bool = False,
         sibling: snapshot.Reading | None = None,
+        seed_bits: int = 31,
     ) -> None:
         self.envs, self.env_steps, self._snapshots = envs, 0, snapshot.Snapshots(envs, sibling)
         count = len(envs)
-        self._space, self._horizon = envs[0].observation_space, horizon
+        self._space, self._horizon, self._seed_bits = envs[0].observation_space, horizon, seed_bits
         self._lengths = [0] * count
         # Where each open episode began (a seed, or a generator's state), and the actions since.
         self._origins: list[Any] = [None] * count
@@ -46,6 +47,7 @@ class LoopingEnv:
 
     def reset(self, seed: int) -> Sequence[Arrivals]:
         for i, env_seed in enumerate(np.random.SeedSequence(seed).generate_state(len(self.envs)).tolist()):
+            env_seed %= 2**self._seed_bits
             self.envs[i].action_space.seed(env_seed)
             self._start_episode(i, env_seed)
         self._snapshots.after_first_reset()
@@ -59,11 +61,24 @@ class LoopingEnv:
         target, rewards, infos, horizon = now.obs, now.rewards, self._infos, self._horizon
         shape, dtype = (target.shape[1:], target.dtype) if type(target) is np.ndarray else (None, None)
         for i, env in enumerate(self.envs):
-            obs, rewards[i], terminated, truncated, info = env.step(batch[i] if flat else _row(batch, i))
+            try:
+                result = env.step(batch[i] if flat else _row(batch, i))
+            except (TypeError, ValueError) as error:
+                contract.explain_step(env, error)
+                raise
+            try:
+                obs, reward, terminated, truncated, info = result
+                rewards[i], ends = reward, bool(terminated or truncated)
+                usual = reward is not None and (type(info) is dict or isinstance(info, Mapping))
+            except (TypeError, ValueError):
+                usual = False
+            if not usual:
+                obs, rewards[i], terminated, truncated, info = contract.mended_step(env, result)
+                ends = terminated or truncated
             lengths[i] += 1
-            if terminated or truncated or lengths[i] == horizon:
+            if ends or lengths[i] == horizon:
                 write_observation(self._final_obs, len(ended), obs, space)
-                ended.append((i, rewards[i], terminated, None if now.infos is None else copy.deepcopy(info)))
+                ended.append((i, rewards[i], bool(terminated), None if now.infos is None else copy.deepcopy(info)))
                 self._start_episode(i, None)
                 continue
             infos[i] = info
@@ -87,7 +102,7 @@ class LoopingEnv:
 
     def _start_episode(self, i: int, seed: int | None) -> None:
         env = self.envs[i]
-        self._origins[i] = env.unwrapped.np_random.bit_generator.state if seed is None else seed
+        self._origins[i] = contract.generator_state(env) if seed is None else seed
         obs, self._infos[i] = env.reset(seed=seed)
         write_observation(self._now.obs, i, obs, self._space)
         self._lengths[i], self._now.rewards[i], self._now.first[i] = 0, 0, True
@@ -129,7 +144,7 @@ class LoopingEnv:
     def _replay(self, i: int, state: dict[str, Any]) -> bool:
         env, origin = self.envs[i], state["origins"][i]
         if isinstance(origin, dict):
-            env.unwrapped.np_random.bit_generator.state = origin
+            contract.set_generator_state(env, origin)
         self._start_episode(i, None if isinstance(origin, dict) else origin)
         for batch in itertools.islice(self._actions, len(self._actions) - state["lengths"][i], None):
             obs, _, terminated, truncated, _ = env.step(copy.deepcopy(_row(batch, i)))

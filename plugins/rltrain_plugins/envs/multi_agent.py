@@ -78,6 +78,7 @@ class MultiAgentEnv:
         )
         self._actors: list[list[int]] = []
         self._snapshots = Snapshots(envs)
+        self.unplayed: list[tuple[int, int, Agent, float]] | None = None
         self._rng, self._games = np.random.default_rng(0), 0
 
     def reset(self, seed: int) -> Sequence[Arrivals]:
@@ -132,6 +133,8 @@ class MultiAgentEnv:
             if agent not in table.seats:
                 raise unknown("agent", str(agent), map(str, table.seats), hint="List it in the env's possible_agents.")
             (group, slot), first, ends = table.seats[agent], agent not in table.playing, terminated or truncated
+            if first and (ends or reward) and self.unplayed is not None:
+                self.unplayed.append((table.number, *self._request.groups[group][slot], float(reward)))
             if ends and first:
                 continue  # it never acted
             rows = (self._finals if ends else self._latest)[group]

@@ -14,6 +14,7 @@ from rltrain.errors import require
 from rltrain.protocols import Agent, BatchedEnv, EnvRequest
 from rltrain.spaces import CENTRAL, MASK, Spaces, space_with_entry
 from rltrain_plugins.envs import factories
+from rltrain_plugins.envs.coercion import as_meant
 from rltrain_plugins.envs.games import ParallelGame, TurnBasedGame
 from rltrain_plugins.envs.multi_agent import MultiAgentEnv
 
@@ -68,7 +69,7 @@ class PettingZooSource:
         kwargs = self._config.kwargs | dict(overlay)
         make = self._target if callable(self._target) else self._target.make
         factories.check_kwargs(make, kwargs, "env")
-        env = make(**kwargs)
+        env = make(**as_meant(make, kwargs))
         for wrap in self._wrappers:
             env = wrap(env)
         return env
