@@ -44,6 +44,8 @@ from .policy.normalization import RewardScaler as RewardScaler
 from .policy.normalization import Standardizer as Standardizer
 from .sampling.sampler import Sampler as Sampler
 from .sampling.settings import SamplerSettings as SamplerSettings
+from .sampling.tensor_env import TensorEnv as TensorEnv
+from .sampling.tensor_env import as_gymnasium as as_gymnasium
 from .serving.policy import Policy as Policy
 from .serving.policy import load_policy as load_policy
 from .support.fields import check_ranges as check_ranges

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from rltrain.config.schema import Config
 from rltrain.episodes.buffer import Stateful
@@ -12,7 +13,7 @@ from rltrain.episodes.columnar import Episodes
 from rltrain.policy.lineup import Agent, Lineup, Seat
 from rltrain.policy.module import PolicyModule
 from rltrain.spaces import Spaces
-from rltrain.trees import Tree
+from rltrain.trees import Tree, tree_map
 
 __all__ = [
     "Agent",
@@ -25,6 +26,8 @@ __all__ = [
     "RunnerSetup",
     "Sample",
     "Seat",
+    "TensorBatch",
+    "Transition",
 ]
 
 
@@ -55,6 +58,8 @@ class EnvRequest:
     infos: bool = False
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     """Laid over the env's configured kwargs."""
+    device: str = "cpu"
+    """Where the policy is."""
 
 
 class BatchedEnv(Protocol):
@@ -79,6 +84,43 @@ class BatchedEnv(Protocol):
         """Put every env back where it was, and say whether that worked. If not, a `reset` follows."""
 
     def close(self) -> None: ...
+
+
+class Transition(NamedTuple):
+    """One step of every env, as tensors in the spaces' shapes and dtypes. An env that ends is reset within it."""
+
+    obs: Tree
+    """After any reset."""
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    final_obs: Tree
+    """Before any reset. Only the rows that ended are read."""
+
+    def arrivals(self) -> Sequence[Arrivals]:
+        """The same step, as `BatchedEnv.step` gives it."""
+        obs, rewards, terminated, truncated, final_obs = tree_map(lambda leaf: leaf.numpy(force=True), self)
+        ended = terminated | truncated
+        slots, never = np.flatnonzero(ended), np.zeros_like(ended)
+        now = Arrivals(0, np.arange(len(ended)), obs, rewards, never, never, ended)
+        finals = tree_map(lambda leaf: leaf[slots], (final_obs, rewards, terminated, truncated & ~terminated, never))
+        return (Arrivals(0, slots, *finals), now) if len(slots) else (now,)
+
+
+class TensorBatch(BatchedEnv, Protocol):
+    """A single agent's envs that also step on tensors of the request's device, and then give no infos.
+
+    A sampler calls `advance` in place of `step` wherever it finds it, and counts `env_steps` for it.
+    """
+
+    pure: bool
+    """Whether `advance` is tensor code that keeps its state in place, and so can be compiled with the policy."""
+
+    def draw(self, ticks: int) -> np.ndarray:
+        """The noise of the coming steps: float32 of shape [ticks, envs, any width]."""
+
+    def advance(self, actions: Tree, noise: Tensor) -> Transition:
+        """The tensors that it returns may be reused."""
 
 
 class EnvSource(Protocol):

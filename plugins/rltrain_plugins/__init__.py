@@ -42,7 +42,7 @@ def rltrain_register(register: Register) -> None:
     add("model", "gru", "recurrent", "GRU", "RecurrentConfig", needs=[SEQUENCES])
     add("model", "gtrxl", "gtrxl", "GTrXL", "GTrXLConfig", needs=[SEQUENCES])
 
-    add("env", "gymnasium", "gymnasium_source", "gymnasium_source", "GymnasiumConfig")
+    add("env", "gymnasium", "selection", "source_for", "GymnasiumConfig")
     atari = {"model.hidden": [], "stop.default_steps": 2_000_000}
     add(
         "env",

@@ -32,6 +32,7 @@ class Sampler:
             horizon=None if settings.soft_horizon else settings.horizon,
             infos=reads_infos or bool(info_metrics(settings.info_metrics)),
             kwargs=settings.env_kwargs,
+            device=str(accelerator.device),
         )
         self.envs = source.make(request)
         self._lanes: list[Lane] = []

@@ -1,43 +1,24 @@
-"""`env=gymnasium`: a registered id, or a class or factory of the user's."""
+"""Single Gymnasium envs: a registered id, or a class or factory of the user's."""
 
 import functools
 import inspect
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
 
-from rltrain import UserError, setting
+from rltrain import TensorEnv, UserError, as_gymnasium
 from rltrain.errors import install_hint
 from rltrain.protocols import Agent, BatchedEnv, EnvRequest
 from rltrain.spaces import MASK, Spaces
 from rltrain_plugins.envs import adapters, contract, factories, snapshot
 from rltrain_plugins.envs.coercion import as_meant
+from rltrain_plugins.envs.gymnasium_config import GymnasiumConfig
 from rltrain_plugins.envs.looping import LoopingEnv
 from rltrain_plugins.envs.native import NativeEnv
 
 _FEWEST_NATIVE_ENVS = 4  # below this, a loop over single envs is the faster
-
-
-@dataclass(kw_only=True)
-class GymnasiumConfig:
-    id: str | None = setting("CartPole-v1", "A Gymnasium id, module:Name-v0, or maze.py:Maze")
-    kwargs: dict[str, Any] = setting({}, "Arguments of the env; max_episode_steps adds a time limit")
-    wrappers: list[Any] = setting([], "Innermost first: Name, file.py:Name or {id: Name, kwargs: {...}}")
-    native: bool = setting(True, "Use the env's own vector implementation where it has one")
-    info_mask: bool = setting(True, "Obey an action_mask that comes in the info")
-    method_mask: bool = setting(True, "Obey the env's method action_masks(), if it has one")
-    privileged: list[str] = setting([], "Keys of a Dict observation that only critics see")
-    own_statistics: bool = setting(False, "Allow wrappers that normalise, which evaluation and export then lack")
-    seed_bits: int = setting(
-        31, "Of the seeds that single envs get; many simulators take an int32", at_least=8, at_most=32
-    )
-
-
-def gymnasium_source(config: GymnasiumConfig, maker: Callable[..., Any] | None) -> "GymnasiumSource | None":
-    return GymnasiumSource(config, maker) if maker or config.id else None
 
 
 class GymnasiumSource:
@@ -169,6 +150,8 @@ def _call_factory(factory: Callable[..., Any], kwargs: dict[str, Any]) -> gym.En
     )
     factories.check_kwargs(factory, list(kwargs), "env")
     env = factory(**as_meant(factory, kwargs))
+    if isinstance(env, TensorEnv):  # for the sake of Gymnasium's wrappers
+        env = as_gymnasium(env)
     if not isinstance(env, gym.Env):
         hint = "Derive it from that class. For PettingZoo, pass env=pettingzoo."
         raise UserError(f"The env is a {type(env).__name__}, not a gymnasium.Env. {hint}")
