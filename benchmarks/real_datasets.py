@@ -3,6 +3,7 @@
 Each library runs in its own environment. Times are the process's CPU seconds, the best of three.
 """
 
+import ast
 import json
 import os
 import subprocess
@@ -131,6 +132,31 @@ def by_d3rlpy(folder: Path) -> Report:
     for copies in COPIES:
         dump(list(buffer.episodes) * copies, path := folder / f"d3rlpy-x{copies}.h5")
         report[path.name] = {"env": env, "seconds": cpu_seconds(partial(read, path))}
+    return report | by_pandas(folder)
+
+
+def by_pandas(folder: Path) -> Report:
+    """Text logs of eight envs. The peer only parses them, and finds no episodes."""
+    import pandas as pd
+
+    report: Report = {}
+    for copies in COPIES:
+        rng, rows = np.random.default_rng(0), np.arange(STEPS * copies)
+        obs = rng.uniform(-1, 1, (len(rows), 3))
+        rest = {"env_id": rows % 8, "action": obs[:, 0], "reward": obs[:, 1], "done": rows // 8 % 100 == 99}
+        wide = pd.DataFrame(rest | {f"obs_{i}": column for i, column in enumerate(obs.T)})
+        tuples = pd.DataFrame(rest | {"obs": list(map(tuple, obs.tolist()))})
+        wide.to_csv(folder / f"x{copies}.csv.gz", index=False)
+        wide.to_json(folder / f"x{copies}.jsonl", orient="records", lines=True)
+        tuples.to_csv(folder / f"x{copies}.tuples.csv", index=False)
+        readers = {
+            "csv.gz": pd.read_csv,
+            "jsonl": partial(pd.read_json, lines=True),
+            "tuples.csv": partial(pd.read_csv, converters={"obs": ast.literal_eval}),
+        }
+        for suffix, read in readers.items():
+            path = folder / f"x{copies}.{suffix}"
+            report[path.name] = {"env": "Pendulum-v1", "seconds": cpu_seconds(partial(read, path))}
     return report
 
 

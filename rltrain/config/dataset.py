@@ -28,6 +28,7 @@ class DatasetConfig:
     )
     ends: str | None = setting(None, "Whether any termination ends an episode, or only done", choices=("any", "done"))
     by_env: bool = setting(True, "Whether a column such as env_id keeps the rows of several envs apart")
+    reset_rows: bool | None = setting(None, "Whether the row after an end is an env's reset, and so is left out")
     max_expansion: float | None = setting(500, "Beyond 256 MiB, a file may unpack to this times its size", at_least=1)
     check_bounds: bool = setting(True, "If false, actions outside the space are clipped and such observations kept")
     decimal: str | None = setting(None, "The decimal mark of a CSV file", choices=("point", "comma"))

@@ -41,7 +41,7 @@ class Assembler:
         order = np.argsort(rows["env"], kind="stable")
         by_env = select(rows, order)
         ends = self._ends(by_env)
-        ends[:-1] &= (np.diff(by_env["env"]) == 0) | _flagged(by_env)[:-1]
+        ends[:-1] &= (np.diff(by_env["env"]) == 0) | end_flags(by_env)[:-1]
         if "restarted" in rows:
             rows["restarted"][order] = by_env["restarted"]
         last_ends = np.full(by_env["env"][-1] + 1, -1)
@@ -50,7 +50,7 @@ class Assembler:
 
     def unflagged(self, rows: Steps) -> np.ndarray:
         """Which rows, of data with episode ids, belong to an episode whose end flag is still to come."""
-        return ~np.isin(rows["episode"], rows["episode"][_flagged(rows)])
+        return ~np.isin(rows["episode"], rows["episode"][end_flags(rows)])
 
     def assemble(self, rows: Steps) -> Episodes:
         """The rows must hold whole episodes. These come in the order of their first rows."""
@@ -67,7 +67,7 @@ class Assembler:
         last, lengths = last[by_appearance], lengths[by_appearance]
         terminated = self._terminated(rows, last, lengths)
         if "next_obs" in rows:
-            self._count_shifted(rows, last[~terminated & _flagged(rows)[last]])
+            self._count_shifted(rows, last[~terminated & end_flags(rows)[last]])
             return self._pack(rows, last, lengths, terminated)
         # Nothing is known to follow an episode's last row. That matters only where the value after it is not 0.
         self._tally["final rows"] += int((~terminated).sum())
@@ -82,7 +82,7 @@ class Assembler:
         others = np.diff(rows[key]) != 0 if key in rows else np.zeros_like(new_file)
         if "restarted" in rows:
             rows["restarted"][:-1] |= rows["start"][1:] & ~others & ~new_file
-        ends = _flagged(rows)
+        ends = end_flags(rows)
         inner = ends[:-1]
         inner |= others
         if "start" in rows:
@@ -107,7 +107,7 @@ class Assembler:
         config = self._tables[0].config
         if not config.by_env or "env" in config.columns or "step" in rows:
             return
-        bad = _flagged(rows)[:-1] & (np.diff(rows["episode"]) == 0) & (np.diff(rows["file"]) == 0)
+        bad = end_flags(rows)[:-1] & (np.diff(rows["episode"]) == 0) & (np.diff(rows["file"]) == 0)
         if bad.any():
             row = bad.argmax() + 1
             raise self._tables[rows["file"][row]].error(
@@ -127,19 +127,19 @@ class Assembler:
             )
 
     def _terminated(self, rows: Steps, last: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        flagged = _flagged(rows)[last]
+        marked = end_flags(rows)[last]
         if "terminated" in rows:
             terminated = rows["terminated"][last]
         else:
-            terminated = flagged & ~rows["truncated"][last] if "truncated" in rows else flagged
-        at_limit = np.zeros_like(flagged)
+            terminated = marked & ~rows["truncated"][last] if "truncated" in rows else marked
+        at_limit = np.zeros_like(marked)
         if _one_flag(rows):
             at_limit = lengths == self._time_limit
             terminated = terminated & ~at_limit
             self._tally["doubtful"] += len(last)
             self._tally["at limit"] += int(at_limit.sum())
             self._doubtful_lengths.update(lengths[terminated].tolist())
-        self._tally["unmarked"] += int((~flagged & ~at_limit).sum())
+        self._tally["unmarked"] += int((~marked & ~at_limit).sum())
         return terminated
 
     def _count_shifted(self, rows: Steps, truncations: np.ndarray) -> None:
@@ -207,7 +207,7 @@ class Assembler:
         return note if self._time_limit else f"{note} If there was one, pass env.id or dataset.time_limit."
 
 
-def _flagged(rows: Steps) -> np.ndarray:
+def end_flags(rows: Steps) -> np.ndarray:
     flags = [rows[flag] for flag in _END_FLAGS if flag in rows]
     return np.logical_or.reduce([np.zeros(len(rows["file"]), bool), *flags])
 

@@ -15,6 +15,7 @@ from rltrain.datasets.checks import Checker, shapes
 from rltrain.datasets.columns import find_columns
 from rltrain.datasets.files import abridged, naming_damage, open_tables
 from rltrain.datasets.layout import Layout
+from rltrain.datasets.resets import ResetRows
 from rltrain.datasets.summary import Summary, observation_space
 from rltrain.datasets.table import BLOCK_BYTES, Block, Table
 from rltrain.datasets.units import in_env_units
@@ -135,8 +136,9 @@ class Dataset:
             yield _drained(pending)
 
     def _rows(self, numbers: "_EpisodeNumbers") -> Iterator[Steps]:
-        expected = None
+        expected, envs = None, _EpisodeNumbers()
         for file, (table, layout) in enumerate(zip(self._tables, self._layouts, strict=True)):
+            resets = ResetRows(table, asking="env" in layout.roles and not table.may_normalize)
             for block in _blocks(table, layout.names, layout.labels):
                 checker = Checker(table, layout, block)
                 rows = checker.rows()
@@ -151,7 +153,12 @@ class Dataset:
                 if layout.labels:
                     key = "episode" if "episode" in layout.roles else "env"
                     rows[key] = numbers(checker.labels("env") + checker.labels("episode"))
-                yield rows | {"file": np.full(len(block.places), file, np.int32), "place": block.places}
+                rows |= {"file": np.full(len(block.places), file, np.int32), "place": block.places}
+                if resets.wanted:
+                    rows = resets.without(rows, envs(checker.labels("env") or [rows["file"]]))
+                if len(rows["file"]):
+                    yield rows
+            resets.check()
 
     def _last_places(self, file: int, numbers: "_EpisodeNumbers") -> dict[int, int]:
         """Where each episode's last row in a file is. Rows may come in any order, so only reading ahead can tell."""

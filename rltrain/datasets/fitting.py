@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from rltrain.datasets.checks import Checker, shapes
 from rltrain.datasets.columns import FLAGS
 from rltrain.spaces import MASK, Spaces, categories, space_tree
-from rltrain.trees import Tree
+from rltrain.trees import Tree, leaves
 
 _ROUNDING = 1e-3  # of a bound's size: a log with few digits may hold 3.142 where the bound is pi
 
@@ -21,6 +21,8 @@ def fit_to_spaces(checker: Checker, rows: dict[str, Tree], spaces: Spaces) -> di
     own = np.full(count, stored is not None and stored.observation == spaces.observation)
     ends = np.any([own, *(rows[flag] for flag in FLAGS if flag in rows)], axis=0)
     unbounded = {"obs": own if "next_obs" in rows else ends, "actions": np.zeros(count, bool), "next_obs": own | True}
+    if "next_obs" in rows and (ended := rows.get("terminated", rows.get("done"))) is not None:
+        rows = rows | {"next_obs": _with_valid_choices(space_tree(spaces.observation), rows["next_obs"], ended)}
     return rows | {
         role: _fitted(checker, role, space_tree(space), rows[role], unbounded[role])
         for role, space in wanted.items()
@@ -28,9 +30,24 @@ def fit_to_spaces(checker: Checker, rows: dict[str, Tree], spaces: Spaces) -> di
     }
 
 
+def _with_valid_choices(space: Tree, values: Tree, ended: np.ndarray) -> Tree:
+    """No value is learned of what follows a termination, but a choice outside the space could not be encoded."""
+    if isinstance(space, dict) and isinstance(values, dict):
+        return {key: _with_valid_choices(space.get(key), part, ended) for key, part in values.items()}
+    if isinstance(space, tuple) and isinstance(values, tuple) and len(space) == len(values):
+        return tuple(_with_valid_choices(*pair, ended) for pair in zip(space, values, strict=True))
+    if isinstance(space, Discrete | MultiDiscrete) and isinstance(values, np.ndarray):
+        counts, low = (part.ravel() for part in categories(space))
+        if (flat := values.reshape(len(ended), -1)).shape[1] == len(low):
+            return np.where(ended[:, None], flat.clip(low, low + counts - 1), flat).reshape(values.shape)
+    return values
+
+
 def _fitted(checker: Checker, role: str, space: Tree, values: Tree, unbounded: np.ndarray) -> Tree:
-    if isinstance(space, tuple) and isinstance(values, np.ndarray) and values.shape[1:] == (len(space),):
-        values = tuple(values.T)  # a printed tuple looks like a vector
+    if isinstance(space, tuple) and isinstance(values, np.ndarray):  # a printed tuple looks like a vector
+        ends = np.cumsum([sum(math.prod(leaf.shape) for leaf in leaves(part)) for part in space])
+        if values.shape[1:] == (ends[-1],):
+            values = tuple(np.split(values, ends[:-1], axis=1))
     if isinstance(space, dict) and isinstance(values, dict) and space.keys() <= values.keys():
         return {key: _fitted(checker, role, part, values[key], unbounded) for key, part in space.items()}
     if isinstance(space, tuple) and isinstance(values, tuple) and len(space) == len(values):

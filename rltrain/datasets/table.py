@@ -63,7 +63,7 @@ class Table:
     def open_text(self) -> TextIO:
         """In `dataset.encoding`, with its own line ends."""
         decompress = _DECOMPRESSORS.get(self.path.suffix.lower())
-        stream = io.BufferedReader(_Metered(decompress(self.path), self)) if decompress else self.path.open("rb")
+        stream = io.BufferedReader(_Metered(decompress, self)) if decompress else self.path.open("rb")
         return io.TextIOWrapper(stream, self.config.encoding, newline="")
 
     @functools.cached_property
@@ -71,11 +71,11 @@ class Table:
         """Bytes."""
         return max(_ALWAYS_UNPACKED, (self.config.max_expansion or float("inf")) * self.path.stat().st_size)
 
-    def check_unpacked(self, size: int) -> None:
-        """A small file must not be able to fill the memory or the disk."""
-        if size > self.most_unpacked:
+    def check_unpacked(self, size: int, *, share: float = 1) -> None:
+        """A small file must not be able to fill the memory or the disk. `size` came from that `share` of it."""
+        if size > (limit := max(_ALWAYS_UNPACKED, share * self.most_unpacked)):
             raise self.error(
-                f"it unpacks to more than {self.most_unpacked / 2**20:,.0f} MiB, over {self.config.max_expansion:g} "
+                f"it unpacks to more than {limit / 2**20:,.0f} MiB, over {self.config.max_expansion:g} "
                 "times its size. If you trust the file, pass dataset.max_expansion=null."
             )
 
@@ -94,8 +94,9 @@ class Table:
 class _Metered(io.RawIOBase):
     """A decompressed stream that stops at its table's limit."""
 
-    def __init__(self, stream: io.BufferedIOBase, table: Table) -> None:
-        self._stream, self._table, self._size = stream, table, 0
+    def __init__(self, decompress: Any, table: Table) -> None:
+        self._file, self._file_size = table.path.open("rb"), max(1, table.path.stat().st_size)
+        self._stream, self._table, self._size = decompress(self._file), table, 0
 
     def readable(self) -> bool:
         return True
@@ -103,9 +104,10 @@ class _Metered(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = self._stream.readinto(buffer)
         self._size += count
-        self._table.check_unpacked(self._size)
+        self._table.check_unpacked(self._size, share=self._file.tell() / self._file_size)
         return count
 
     def close(self) -> None:
         self._stream.close()
+        self._file.close()
         super().close()

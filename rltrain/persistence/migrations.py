@@ -36,7 +36,6 @@ _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "dataset.ends": "any",
         "dataset.max_expansion": None,
         "dataset.reset_rows": False,
-        "dataset.reset_rows": False,
         "model.norm_gains": True,
     },
 }

@@ -35,7 +35,7 @@ def rllib_state(id_, story, start, stop):
         "actions": buffer(list(np.array(story.actions, np.int32))),
         "rewards": buffer(story.rewards),
         "infos": {"data": [{1: "never read"}]},
-        "is_terminated": ends and story.terminated,
+        "is_terminated": np.bool_(ends and story.terminated),
         "is_truncated": ends and not story.terminated,
     }
     return msgpack.packb(state, default=encoded)

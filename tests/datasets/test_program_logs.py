@@ -203,3 +203,11 @@ def test_a_last_observation_may_leave_the_space(tmp_path, dtype):
     assert read_dataset(path, spaces=spaces).columns["obs"].ravel().tolist() == [0, 1, 2]
     path = write(tmp_path / "b.npz", numbered(obs=[0, 1, 2], terminals=[0, 0, 0], timeouts=[0, 0, 1]))
     assert read_dataset(path, spaces=spaces).columns["obs"].ravel().tolist() == [0, 1, 2]
+
+
+def test_a_choice_may_leave_the_space_at_a_termination(tmp_path):
+    spaces, columns = Spaces(Discrete(2), Discrete(1)), numbered(obs=[0, 1], next_obs=[1, 2])
+    path = write(tmp_path / "a.npz", columns | {"terminals": [0, 1], "timeouts": [0, 0]})
+    assert read_dataset(path, spaces=spaces).columns["obs"].tolist() == [0, 1, 1]
+    with pytest.raises(UserError, match=r"holds 2, which is outside the space Discrete"):
+        read_dataset(write(path, columns | {"terminals": [0, 0], "timeouts": [0, 1]}), spaces=spaces)

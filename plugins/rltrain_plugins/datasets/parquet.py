@@ -10,13 +10,9 @@ import numpy as np
 from rltrain import DatasetConfig
 from rltrain.datasets import BLOCK_BYTES, Block, Table
 from rltrain_plugins.datasets.rllib_episodes import RllibEpisodeTable
-from rltrain_plugins.datasets.rllib_packing import Unpacker
+from rltrain_plugins.datasets.rllib_packing import Unpacker, is_packed
 
 _PROBE_ROWS = 64
-
-
-def _is_packed(cell: object) -> bool:
-    return isinstance(cell, str) and cell.startswith("BCJNG")  # the start of an LZ4 frame, in base64
 
 
 class ParquetTable(Table):
@@ -64,7 +60,7 @@ class ParquetTable(Table):
                     for key in rest:
                         values = values.flatten()[values.type.get_field_index(key)]
                     columns[name] = self._to_numpy(name, values, start)
-                    if name not in labels and columns[name].ndim == 1 and _is_packed(columns[name][0]):
+                    if name not in labels and columns[name].ndim == 1 and is_packed(columns[name][0]):
                         columns[name] = unpacker.stacked(name, columns[name].tolist(), start)
                 yield Block(columns, np.arange(start, start + len(batch)))
                 start += len(batch)

@@ -1,19 +1,27 @@
-"""Values as Python, NumPy and PyTorch print them."""
+"""Values as Python, NumPy, PyTorch, JAX and TensorFlow print them."""
 
 import ast
 import re
 from typing import Any
 
-_KEYWORD = re.compile(r""",\s*(?:dtype|device|grad_fn|requires_grad|shape|size)=(?:\([^()]*\)|[^,()]*)""")
-_CALL = r"(?:(?:np|numpy|torch|jnp)\.)?(?:[aA]rray|tensor|u?int[0-9]*|float[0-9]*|bool_?)"
-_WRAPPED = re.compile(rf"\b{_CALL}\(([^()]*)\)")
+_CALL = r"(?:(?:np|numpy|torch|jnp|tf)\.)?(?:[aA]rray|[tT]ensor|u?int[0-9]*|float[0-9]*|bool_?)"
+_KEYWORDS = r"(?:,\s*\w+=(?:\([^()]*\)|[^,()]*))*"
+_WRAPPED = re.compile(rf"\b{_CALL}\(([^()=]*){_KEYWORDS}\)")
 _TRUTH = re.compile(r"\b(?:np|numpy)\.(True|False)_")
+_CONTAINER = re.compile(rf"(deque|OrderedDict)\((.*[\]}}]){_KEYWORDS}\)", re.DOTALL)
+_NAMED_TUPLE = re.compile(r"\w+\((\w+=.*)\)", re.DOTALL)
+_FIELD = re.compile(r"\b\w+=")
 _ENTRY = re.compile(r"[^\s,\[\]()]+")
 
 
 def bare(text: str) -> str:
-    """`np.float32(0.5)` as `0.5`, and `tensor([1., 2.], device='cuda:0')` as `[1., 2.]`."""
-    return _TRUTH.sub(r"\1", _WRAPPED.sub(r"\1", _KEYWORD.sub("", text))).strip()
+    """`np.float32(0.5)` as `0.5`, and `tensor([1., 2.], device='cuda:0')` or `Point(x=1., y=2.)` as `[1., 2.]`."""
+    text = _TRUTH.sub(r"\1", _WRAPPED.sub(r"\1", text)).strip()
+    if container := _CONTAINER.fullmatch(text):
+        pairs = container[1] == "OrderedDict" and mapping(container[2])
+        return repr(pairs) if pairs else container[2]
+    fields = _NAMED_TUPLE.fullmatch(text)
+    return f"[{_FIELD.sub('', fields[1])}]" if fields else text
 
 
 def is_sequence(text: str) -> bool:
@@ -26,9 +34,21 @@ def entries(text: str) -> list[str]:
     return _ENTRY.findall(text) if text.endswith(("]", ")")) else []
 
 
-def mapping(text: str) -> Any:
-    """Of a bare dict, or `None` if it holds anything but literals."""
+def mapping(text: str) -> dict[Any, Any] | None:
+    """Of a bare dict or list of pairs, or `None` if it holds anything but literals."""
     try:
-        return ast.literal_eval(text)
+        return dict(ast.literal_eval(text))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
+
+
+def rejoined(cells: list[str]) -> list[str]:
+    """Cells that were split at the commas within brackets, since `print` and f-strings do not quote."""
+    joined: list[list[str]] = []
+    depth = 0
+    for cell in cells:
+        if depth <= 0:
+            joined.append([])
+        joined[-1].append(cell)
+        depth += sum(map(cell.count, "([{")) - sum(map(cell.count, ")]}"))
+    return [",".join(parts) for parts in joined]

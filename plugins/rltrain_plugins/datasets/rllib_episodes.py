@@ -55,8 +55,8 @@ class RllibEpisodeTable(EpisodicTable):
             "new_obs": tree_map(lambda leaf: leaf[1:], obs),
             "actions": actions,
             "rewards": rewards,
-            "terminateds": at_end(steps, state["is_terminated"]),
-            "truncateds": at_end(steps, state["is_truncated"]),
+            "terminateds": at_end(steps, self._stacked([state["is_terminated"]]).item()),
+            "truncateds": at_end(steps, self._stacked([state["is_truncated"]]).item()),
         }
 
     def _buffer(self, buffer: dict[str, Any]) -> Tree:

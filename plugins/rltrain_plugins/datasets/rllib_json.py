@@ -11,7 +11,8 @@ import numpy as np
 
 from rltrain import DatasetConfig
 from rltrain.datasets import BLOCK_BYTES, Block, Table, find_columns
-from rltrain_plugins.datasets.rllib_packing import Unpacker
+from rltrain.trees import Tree
+from rltrain_plugins.datasets.rllib_packing import Unpacker, is_packed
 
 _LINE = 1 << 32  # a place is a line's number times this, plus the row in its batch
 
@@ -26,14 +27,17 @@ class RllibTable(Table):
         if first is None:
             raise self.error("the file is empty. Remove it, or export it again.")
         record = first[1]
-        names = list(_paths(record))
+        self._paths = _paths(record)
+        if record.get("agent_id", "") is None:  # as RLlib writes for a single agent
+            del self._paths["agent_id"]
+        names = list(self._paths)
         roles = ("rewards",) if find_columns("rewards", names, config.columns) else ("actions", "done", "terminated")
         telling = [record.get(name) for role in roles for name in find_columns(role, names, config.columns)]
-        self._stepwise = any(isinstance(value, int | float) for value in telling)
+        self._stepwise = any(isinstance(value, int | float | str) and not is_packed(value) for value in telling)
         # Batches are in the order of time, and their next observations show any gap, so `t` would add nothing.
         self.names = names if self._stepwise else [name for name in record if name not in ("type", "t")]
-        self._paths = _paths(record)
         self.may_normalize = record.get("type") == "SampleBatch" or "eps_id" in record
+        self.unique_ids = self._stepwise and {"eps_id", "module_id"} <= record.keys()  # as its recorder writes them
 
     @classmethod
     def accepts(cls, path: Path) -> bool:
@@ -49,11 +53,14 @@ class RllibTable(Table):
         """Each with its place and its size in the file."""
         with self.open_text() as file:
             for number, line in enumerate(file, 1):
-                if not line.strip():
+                if line.isspace():
                     continue
+                if line.rstrip() in ("[", "{"):  # one document, written with an indent
+                    line += file.read()
                 try:
                     batch = json.loads(line)
                 except json.JSONDecodeError as error:
+                    number += line.count("\n", 0, min(error.pos, len(line.rstrip())))
                     problem = f"is cut off or is not JSON ({error.msg}). Each line must hold one whole step or batch."
                     raise self.error(f"line {number} {problem}") from None
                 if isinstance(batch, dict) and batch.get("type") == "MultiAgentBatch":
@@ -73,7 +80,7 @@ class RllibTable(Table):
         return (self._step_blocks if self._stepwise else self._batch_blocks)(names, labels)
 
     def _step_blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Block]:
-        records = self._records()
+        records, unpacker = self._records(), Unpacker(self)
         for first in records:
             places, steps, _ = zip(first, *itertools.islice(records, BLOCK_BYTES // 16 // first[2]), strict=True)
             columns = {}
@@ -81,8 +88,19 @@ class RllibTable(Table):
                 values: Sequence[Any] = steps
                 for key in self._paths[name]:
                     values = [value.get(key) if isinstance(value, dict) else None for value in values]
-                columns[name] = self._array(name, values, places, text=name in labels)
+                if name not in labels and is_packed(values[0]):
+                    columns[name] = unpacker.stacked(name, values, places[0])
+                else:
+                    columns[name] = self._step_column(name, values, places, text=name in labels)
             yield Block(columns, np.array(places))
+
+    def _step_column(self, name: str, values: Sequence[Any], places: Sequence[int], *, text: bool) -> Tree:
+        """A list of parts with unlike shapes, such as `[[0.5, 1], 3]`, is a tuple."""
+        first = values[0]
+        is_tuple = isinstance(first, list) and _regular(first, text) is None and any(type(v) is list for v in first)
+        if is_tuple and all(isinstance(value, list) and len(value) == len(first) for value in values):
+            return tuple(self._step_column(name, part, places, text=text) for part in zip(*values, strict=True))
+        return self._array(name, values, places, text=text)
 
     def _batch_blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Block]:
         unpacker = Unpacker(self)

@@ -15,6 +15,10 @@ from rltrain.errors import require
 _MOST_LZ4_EXPANSION = 256
 
 
+def is_packed(cell: object) -> bool:
+    return isinstance(cell, str) and cell.startswith("BCJNG")  # the start of an LZ4 frame, in base64
+
+
 class Unpacker:
     """For one pass over one file, whose unpacked bytes it counts."""
 

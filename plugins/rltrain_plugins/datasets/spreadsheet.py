@@ -80,6 +80,8 @@ class CsvTable(Table):
                 for number, cells in itertools.islice(enumerate(rows, self._header_row + 1), skipped, None):
                     if not any(map(str.strip, cells)):
                         continue
+                    if len(cells) > len(self._header) and self._delimiter == ",":
+                        cells = printed.rejoined(cells)
                     if len(cells) < width:
                         raise self.error(f"it has {len(cells)} of the {width} cells. Is the file cut off?", number)
                     if any(map(str.strip, cells[len(self._header) :])):
@@ -194,13 +196,13 @@ class CsvTable(Table):
         # Where the mark was only inferred, a lone separator might be a decimal mark too.
         if _THOUSANDS[separator].fullmatch(text) and (self.config.decimal or decimal in text):
             text = text.replace(separator, "")
-        if separator in text:
+        if separator in text and re.fullmatch(r"[-+0-9.,e]+", text):
             problem = f"but the file's decimal mark is '{decimal}'. Correct it, or pass dataset.decimal=point or comma."
             raise self.error(f"'{name}' holds {cell!r}, {problem}", place)
         try:
             return float(_WORDS.get(text, text).replace(decimal, "."))
         except ValueError:
-            problem = f"holds {cell!r}, which is not a number" if text else "is empty"
+            problem = f"holds {cell!r:.80}, which is not a number" if text else "is empty"
             raise self.error(f"'{name}' {problem}. Correct it, or remove that episode.", place) from None
 
     def _vectors(self, name: str, cells: Sequence[str], places: Sequence[int]) -> np.ndarray:
@@ -213,7 +215,7 @@ class CsvTable(Table):
             if "..." in row:
                 raise self.error(f"'{name}' was printed with '...' for some entries. Log array.tolist().", place)
             if len(row) != len(rows[0]) or not row:
-                raise self.error(f"'{name}' holds {cell!r}, and not a list of {len(rows[0])} numbers.", place)
+                raise self.error(f"'{name}' holds {cell!r}, and not a list of {len(rows[0]) or 'some'} numbers.", place)
         if self._decimal == ",":
             raise self.error(f"'{name}' holds lists, which cannot have decimal commas. Give each entry a column.")
         return np.stack([self._numbers(name, entries, places) for entries in zip(*rows, strict=True)], axis=1)
