@@ -19,17 +19,19 @@ from rltrain_plugins.envs.looping import LoopingEnv
 from rltrain_plugins.envs.native import NativeEnv
 
 _FEWEST_NATIVE_ENVS = 4  # below this, a loop over single envs is the faster
+_LIMIT = "max_episode_steps"
 
 
 class GymnasiumSource:
-    def __init__(self, config: GymnasiumConfig, maker: Callable[..., Any] | None) -> None:
+    def __init__(self, config: GymnasiumConfig, maker: Callable[..., Any] | None, *, probe: Any = None) -> None:
+        """`probe` is what `construct` has returned, if the caller has one. It is closed here."""
         self._config = config
         self.name = getattr(maker, "__qualname__", repr(maker)) if maker else str(config.id)
         self._target: Any = maker or factories.find(str(config.id), lambda: gym.registry)
         if not callable(self._target) and not isinstance(self._target, gym.envs.registration.EnvSpec):
             raise UserError(f"The env must be a class or a factory, so that copies can be made, not {self._target!r}.")
         self._wrappers = [factories.wrapper(entry, "gymnasium.wrappers") for entry in config.wrappers]
-        with self._make_one({}) as env:
+        with self._wrapped(construct(config, self._target) if probe is None else probe, {}) as env:
             _check_parts(env, config)
             self.time_limit, made = _time_limit(env), snapshot.read(env)
             added = self._adapters(env)
@@ -100,11 +102,34 @@ class GymnasiumSource:
             )
 
     def _make_one(self, overlay: Mapping[str, Any]) -> gym.Env:
-        kwargs = self._config.kwargs | dict(overlay)
-        env = _call_factory(self._target, kwargs) if callable(self._target) else _make_registered(self._target, kwargs)
+        return self._wrapped(construct(self._config, self._target, overlay), overlay)
+
+    def _wrapped(self, env: Any, overlay: Mapping[str, Any]) -> gym.Env:
+        if isinstance(env, TensorEnv):  # for the sake of Gymnasium's wrappers
+            env = as_gymnasium(env)
+        if not isinstance(env, gym.Env):
+            hint = "Derive it from that class. For PettingZoo, pass env=pettingzoo."
+            raise UserError(f"The env is a {type(env).__name__}, not a gymnasium.Env. {hint}")
+        if _lacks_limit(self._target) and (limit := (self._config.kwargs | dict(overlay)).get(_LIMIT)):
+            env = gym.wrappers.TimeLimit(env, limit)
         for wrap in self._wrappers:
             env = wrap(env)
         return env
+
+
+def construct(config: GymnasiumConfig, target: Any, overlay: Mapping[str, Any] | None = None) -> Any:
+    """Whatever a factory or a registered spec gives for the configured kwargs, before any wrapper of the config's."""
+    kwargs = config.kwargs | dict(overlay or {})
+    if not callable(target):
+        return _make_registered(target, kwargs)
+    if _lacks_limit(target):
+        kwargs.pop(_LIMIT, None)
+    factories.check_kwargs(target, list(kwargs), "env")
+    return target(**as_meant(target, kwargs))
+
+
+def _lacks_limit(target: Any) -> bool:
+    return callable(target) and _LIMIT not in inspect.signature(target).parameters
 
 
 def _check_parts(env: gym.Env, config: GymnasiumConfig) -> None:
@@ -131,9 +156,7 @@ def _make_registered(spec: Any, kwargs: dict[str, Any]) -> gym.Env:
         creator = (
             spec.entry_point if callable(spec.entry_point) else gym.envs.registration.load_env_creator(spec.entry_point)
         )
-        factories.check_kwargs(
-            creator, [name for name in kwargs if name not in ("max_episode_steps", "disable_env_checker")], "env"
-        )
+        factories.check_kwargs(creator, [name for name in kwargs if name not in (_LIMIT, "disable_env_checker")], "env")
         # By spec, `make` would rebuild the spec's own time limit in place of the one in kwargs.
         gym.registry.setdefault(spec.id, spec)
         return gym.make(spec.id, **{"disable_env_checker": True} | as_meant(creator, kwargs))
@@ -142,17 +165,3 @@ def _make_registered(spec: Any, kwargs: dict[str, Any]) -> gym.Env:
         if extra is None:
             raise
         raise UserError(f"{spec.id} needs {extra}, which is not installed. {install_hint(extra)}") from error
-
-
-def _call_factory(factory: Callable[..., Any], kwargs: dict[str, Any]) -> gym.Env:
-    limit = (
-        None if "max_episode_steps" in inspect.signature(factory).parameters else kwargs.pop("max_episode_steps", None)
-    )
-    factories.check_kwargs(factory, list(kwargs), "env")
-    env = factory(**as_meant(factory, kwargs))
-    if isinstance(env, TensorEnv):  # for the sake of Gymnasium's wrappers
-        env = as_gymnasium(env)
-    if not isinstance(env, gym.Env):
-        hint = "Derive it from that class. For PettingZoo, pass env=pettingzoo."
-        raise UserError(f"The env is a {type(env).__name__}, not a gymnasium.Env. {hint}")
-    return gym.wrappers.TimeLimit(env, limit) if limit else env
