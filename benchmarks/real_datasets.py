@@ -182,7 +182,6 @@ def compare(folder: Path, report: Report) -> None:
 def main() -> None:
     from run import peer_python
 
-    subprocess.run([peer_python("rllib"), "-m", "pip", "install", "-q", "msgpack-numpy"], check=True)  # to record
     with tempfile.TemporaryDirectory() as folder:
         # RLlib's recorder needs this, and does not declare it.
         install = ["-m", "pip", "install", "-q", "--no-deps", "--target", folder, "msgpack-numpy"]

@@ -1,6 +1,7 @@
 from .accelerate import Accelerator as Accelerator
 from .accelerate import Adam as Adam
 from .accelerate import AdamW as AdamW
+from .accelerate import Batched as Batched
 from .accelerate import Loss as Loss
 from .accelerate import Optimizer as Optimizer
 from .accelerate import Phase as Phase
@@ -18,6 +19,7 @@ from .episodes.buffer import Buffer as Buffer
 from .episodes.buffer import StampedRows as StampedRows
 from .episodes.columnar import Episodes as Episodes
 from .episodes.columnar import concatenated_ranges as concatenated_ranges
+from .episodes.columnar import takes_tensors as takes_tensors
 from .episodes.minibatches import minibatches as minibatches
 from .episodes.multi_agent import MultiAgentEpisode as MultiAgentEpisode
 from .episodes.returns import discounted_sums as discounted_sums

@@ -8,7 +8,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-__all__ = ["Tree", "all_finite", "assign", "blank_rows", "branches", "flattened", "leaves", "leaves_like", "tree_map"]
+__all__ = [
+    "Tree",
+    "all_finite",
+    "as_arrays",
+    "assign",
+    "blank_rows",
+    "branches",
+    "flattened",
+    "leaves",
+    "leaves_like",
+    "tree_map",
+]
 
 Tree: TypeAlias = Any
 _NODES = (dict, tuple)
@@ -49,7 +60,17 @@ def branches(tree: Tree) -> Any:
 
 def blank_rows(column: Tree, *batch: int) -> Tree:
     """Zeros like a column, with these axes in place of its first."""
-    return tree_map(lambda leaf: np.zeros((*batch, *leaf.shape[1:]), leaf.dtype), column)
+
+    def blank(leaf: Any) -> Any:
+        shape = (*batch, *leaf.shape[1:])
+        return np.zeros(shape, leaf.dtype) if isinstance(leaf, np.ndarray) else leaf.new_zeros(shape)
+
+    return tree_map(blank, column)
+
+
+def as_arrays(values: Tree) -> Tree:
+    """Tensors come to the host, and arrays stay as they are."""
+    return tree_map(lambda leaf: leaf if isinstance(leaf, np.ndarray) else leaf.numpy(force=True), values)
 
 
 def all_finite(values: Tree) -> bool:

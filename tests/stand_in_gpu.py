@@ -34,6 +34,8 @@ def _tensors(tree):
 
 def _place(tensor):
     """A GPU's number, or one of the words above."""
+    while torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return getattr(tensor.untyped_storage(), "place", HOST)
 
 

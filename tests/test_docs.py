@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize(
-    "name", ["configuration", "callbacks", "envs", "connectors", "algorithms", "multi-agent", "runs"]
+    "name", ["configuration", "callbacks", "envs", "tensor-envs", "connectors", "algorithms", "multi-agent", "runs"]
 )
 def test_the_python_examples_run(name, tmp_path, monkeypatch):
     """A block that opens with `# file: name` is saved under that name."""

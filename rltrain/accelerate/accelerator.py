@@ -55,6 +55,8 @@ class Accelerator:
         self.changes: dict[str, int] = {}
         """How often each Python value has changed. A checkpoint has it, so that the same steps are eager after it."""
         self.fallbacks: set[str] = set()
+        self.eager_acting_seconds = 5e-5
+        """About what compiling saves each time that the policy acts."""
 
     def __call__(self, function: Callable[..., Tree], *, can_wait: bool = True) -> "Compiled":
         return Compiled(function, self, can_wait)

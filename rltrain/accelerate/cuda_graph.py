@@ -81,7 +81,7 @@ def _capturing(stream: torch.cuda.Stream) -> Iterator[torch.cuda.CUDAGraph]:
 
 
 class _Stage:
-    """Moves all of a call's arguments to the GPU in one copy that the host does not wait for."""
+    """Moves all of a call's arguments that are on the host to the GPU, in one copy that the host does not wait for."""
 
     def __init__(self, arguments: list[Tensor], device: torch.device) -> None:
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in arguments]
@@ -98,9 +98,16 @@ class _Stage:
         self._hosts = itertools.cycle([(memory, split(memory), torch.cuda.Event()) for memory in pinned])
 
     def upload(self, arguments: list[Tensor]) -> None:
-        if arguments:
+        there = [tensor.is_cuda for tensor in arguments]
+        if not all(there):
             memory, parts, copied = next(self._hosts)
             copied.synchronize()  # waits only when the host is several calls ahead
-            torch._foreach_copy_(parts, arguments)
+            _copy_some(parts, arguments, [not is_there for is_there in there])
             self._memory.copy_(memory, non_blocking=True)
             copied.record(torch.cuda.current_stream(self._device))
+        if any(there):
+            _copy_some(self.on_device, arguments, there)
+
+
+def _copy_some(targets: list[Tensor], sources: list[Tensor], which: list[bool]) -> None:
+    torch._foreach_copy_(list(itertools.compress(targets, which)), list(itertools.compress(sources, which)))

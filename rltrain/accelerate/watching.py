@@ -96,6 +96,12 @@ class Watch:
             return "it reads a tensor by a way that cannot be followed. Keep that tensor in a buffer."
         return self._reach.refusal
 
+    def says_of(self, memory: Tensor, what: str) -> str:
+        """The words of `Site.says`, for the place that reached this memory."""
+        address = memory.untyped_storage()._cdata
+        sites = (site for tensor, site in self._reach.tensors.values() if tensor.untyped_storage()._cdata == address)
+        return next(sites, self._site._replace(name="a tensor")).says(what)
+
     def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
         if self._mute is not None:
             return None

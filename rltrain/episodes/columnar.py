@@ -1,9 +1,9 @@
 """`Episodes`: the one layout in which experience travels."""
 
 import operator
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from rltrain.episodes.values import object_array
 from rltrain.episodes.views import ABSENT, PRESENT, Gather, View, follows_observations, take
 from rltrain.trees import Tree
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
 DEFAULT_POLICY = "default"
 _CHUNK_FIELDS = ("lookback", "ids", "t_started", "terminated", "truncated", "agents", "game_notes")
 
@@ -22,6 +24,16 @@ _CHUNK_FIELDS = ("lookback", "ids", "t_started", "terminated", "truncated", "age
 def concatenated_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`start, ..., start + count - 1` for each pair, end to end."""
     return np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+
+
+def takes_tensors(method: Method) -> Method:
+    """Marks a `process`, or a buffer's `add`, that copes with `Episodes` whose columns but the rewards are on a GPU.
+
+    `view`, `locate` and `minibatches` do. Where all of a learner's parts are marked, a fragment that was sampled on the
+    GPU stays there. Otherwise they all get arrays.
+    """
+    method.takes_tensors = True  # type: ignore[attr-defined]
+    return method
 
 
 @dataclass(slots=True, kw_only=True, eq=False, repr=False)

@@ -22,6 +22,6 @@ def minibatches(gathers: Mapping[str, Gather], count: int) -> Iterator[Batch]:
     for start in range(0, count, group):
         part = slice(start, start + group)
         block = {name: col[part] if rows is None else take(col, rows[part]) for name, (col, rows) in gathers.items()}
-        split = tree_map(lambda values: iter(torch.from_numpy(values).unbind()), block)
+        split = tree_map(lambda values: iter(torch.as_tensor(values).unbind()), block)
         for _ in range(min(group, count - start)):
             yield tree_map(next, split)

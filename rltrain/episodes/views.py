@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -69,8 +70,8 @@ def take(column: Tree, rows: np.ndarray) -> Tree:
     absent = rows == ABSENT
     any_absent = absent.any()
 
-    def take_leaf(leaf: np.ndarray) -> np.ndarray:
-        values = leaf.take(rows, axis=0)
+    def take_leaf(leaf: Any) -> Any:
+        values = leaf.take(rows, axis=0) if isinstance(leaf, np.ndarray) else leaf[rows]
         if any_absent:
             values[absent] = [{} for _ in range(absent.sum())] if leaf.dtype == object else 0
         return values

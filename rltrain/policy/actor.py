@@ -120,13 +120,14 @@ class Actor:
         call = self._calls.get(self._accelerator.compile)
         if call is None:
             tensors = tree_map(torch.from_numpy, self.inputs)
-            call = self._calls[self._accelerator.compile] = self._accelerator(self._act).bind(tensors)
+            call = self._calls[self._accelerator.compile] = self._accelerator(self.act).bind(tensors)
         result = call()
         if result is not self._result or not self._on_cpu:
             self._result, self._arrays = result, tree_map(lambda tensor: tensor.numpy(force=True), result)
         return self._arrays
 
-    def _act(self, inputs: dict[str, Tree]) -> dict[str, Tree]:
+    def act(self, inputs: dict[str, Tree]) -> dict[str, Tree]:
+        """The call itself, as tensor code."""
         with torch.no_grad():
             slots = inputs.get("slots", ...)
             outputs, history = self._step(inputs, tree_map(lambda past: past[slots], self._history))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rltrain.accelerate import Accelerator, FusedStep, Phase
 from rltrain.episodes.buffer import Batch, Buffer
-from rltrain.episodes.columnar import Episodes
+from rltrain.episodes.columnar import Episodes, takes_tensors
 from rltrain.policy.batches import Batches
 from rltrain.policy.hyperparameters import Hyperparameters
 from rltrain.policy.modes import Modes
@@ -45,6 +45,7 @@ class Algorithm(nn.Module):
         """`actions`, and any other columns to store with the step. Without noise, the greedy actions."""
         raise NotImplementedError
 
+    @takes_tensors
     def process(self, episodes: Episodes) -> None:
         """Add columns to whole chunks before they are stored."""
 

@@ -65,8 +65,8 @@ class Batches:
             blocks = np.pad(rows, (0, -len(rows) % size), constant_values=ABSENT).reshape(-1, size)
             views = self._pipeline.views | self.state_views
             gathers = {name: episodes.locate(view, blocks) for name, view in views.items()}
-            results = [compiled(raw).to("cpu") for raw in minibatches(gathers, len(blocks))]
-            values = torch.cat(results).numpy()[: len(rows)]
+            results = [compiled(raw) for raw in minibatches(gathers, len(blocks))]
+            values = torch.cat(results).numpy(force=True)[: len(rows)]
             column = blank_rows(values, episodes.offsets[-1])
             column[rows] = values
             return column

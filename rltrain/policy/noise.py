@@ -26,6 +26,16 @@ class Noise:
             self._values[due] = self._rng.random((len(due), self._values.shape[1]), dtype=np.float32)
             self._left[due] = np.minimum(1 / (1 - self._rng.random(len(due))), longest)
 
+    def draw_many(self, ticks: int) -> np.ndarray:
+        """Ahead of the steps, so held numbers may outlast an episode."""
+        if self._longest is None or self._longest.item() < 2:
+            return self._rng.random((ticks, *self._values.shape), np.float32)
+        drawn = np.empty((ticks, *self._values.shape), np.float32)
+        for values in drawn:
+            self.draw()
+            values[:] = self._values
+        return drawn
+
     def renew(self, rows: np.ndarray) -> None:
         """A new episode gets new noise. `rows` is a mask of the leading ones."""
         if self._longest is not None:

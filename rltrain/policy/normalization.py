@@ -7,7 +7,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from rltrain.episodes.columnar import Episodes
+from rltrain.episodes.columnar import Episodes, takes_tensors
 from rltrain.episodes.returns import running_returns
 from rltrain.policy.connectors import Connector, ConnectorSetup
 from rltrain.spaces import has_channels_last, is_image, map_space, space_tree
@@ -79,6 +79,7 @@ class RewardScaler(Connector):
         self.moments.add(values := torch.as_tensor(returns, device=self.moments.mean.device))
         return values
 
+    @takes_tensors
     def process(self, episodes: Episodes) -> None:
         self.take(episodes)
         if not self.replayed:

@@ -67,8 +67,8 @@ class Pipeline(nn.Module):
         self.chunk_views += [view for chain in self._observers for view in chain.views.values()]
         # Replayed steps come a few at a time, and the run's own statistics cost less for many at once.
         self._deferred = [chain for chain in self._observers if replayed and chain.last in own]
-        self._processors = [connector for connector in self.connectors if _overrides(connector, "process")]
-        self._processors += [] if self.scaler is None or replayed else [self.scaler]
+        self.processors = [connector for connector in self.connectors if _overrides(connector, "process")]
+        self.processors += [] if self.scaler is None or replayed else [self.scaler]
         self._adjusters = self.connectors + ([] if self.scaler is None else [self.scaler])
         self._prompt = [chain for chain in reversed(self._observers) if chain not in self._deferred]
         self.defers = normalize and replayed
@@ -84,7 +84,7 @@ class Pipeline(nn.Module):
         return self.action_map.to_env(actions)
 
     def process(self, episodes: Episodes) -> None:
-        for connector in self._processors:
+        for connector in self.processors:
             connector.process(episodes)
 
     def adjust_batch(self, batch: dict[str, Any]) -> None:

@@ -100,14 +100,15 @@ class Lane:
                 assign(columns[name], rows, values)
         if self._continuous and not all_finite(outputs["actions"]):
             self._check_env(tree_map(lambda column: column[: self._tape.size], columns))
-            raise NonFiniteError(f"Policy '{self.policy}' chose a NaN or infinite action. Lower the learning rate.")
+            raise self._bad_action()
         return tree_map(np.ndarray.copy, outputs["env_actions"])  # an env may keep its action
+
+    def _bad_action(self) -> NonFiniteError:
+        return NonFiniteError(f"Policy '{self.policy}' chose a NaN or infinite action. Lower the learning rate.")
 
     def cut(self) -> tuple[Episodes, dict[str, np.ndarray] | None]:
         episodes, plan = self._tape.cut(self.policy)
-        self._check_env(episodes.columns)
-        if self._choices is not None:  # final observations aside, which real envs let stray
-            check_choices(self._choices, episodes.columns["obs"], episodes.step_rows)
+        self._check(episodes)
         if self._agents is not None:
             games, env_t = episodes.columns.pop("games").T
             episodes.columns["env_t"] = env_t.copy()
@@ -116,6 +117,11 @@ class Lane:
             ended = episodes.terminated | episodes.truncated
             episodes = dataclasses.replace(episodes, terminated=np.zeros_like(ended), truncated=ended)
         return episodes, self._stats.add(episodes, plan) if len(episodes) else None
+
+    def _check(self, episodes: Episodes) -> None:
+        self._check_env(episodes.columns)
+        if self._choices is not None:  # final observations aside, which real envs let stray
+            check_choices(self._choices, episodes.columns["obs"], episodes.step_rows)
 
     def _store_infos(self, name: str, infos: Sequence[Mapping[str, Any]]) -> None:
         kind, _, key = name.partition(".")

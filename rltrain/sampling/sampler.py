@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from rltrain.accelerate import Accelerator
 from rltrain.policy.lineup import Lineup
 from rltrain.policy.module import PolicyModule
-from rltrain.protocols import EnvRequest, EnvSource, Sample
+from rltrain.protocols import EnvRequest, EnvSource, Sample, TensorBatch
 from rltrain.sampling.episode_stats import info_metrics
 from rltrain.sampling.lane import Lane
 from rltrain.sampling.settings import SamplerSettings
+from rltrain.sampling.tensor_lane import TensorLane
 from rltrain.support.seeding import derive_seed
 
 
@@ -43,8 +44,9 @@ class Sampler:
         self._seed = seed
         game: dict[str, Any] = {"agents": self._agents, "turn_based": self.envs.turn_based, "env_name": self._env_name}
         actors = {lane.actor.module: lane.actor for lane in self._lanes}  # each may hold a CUDA graph
+        earlier = self._lanes[0].ticks if self._lanes and isinstance(self._lanes[0], TensorLane) else None
         self._lanes = [
-            Lane(
+            (TensorLane if hasattr(self.envs, "advance") else Lane)(
                 policy := self._policies[name],
                 seats,
                 self._settings,
@@ -57,14 +59,20 @@ class Sampler:
         ]
         for arrivals in self.envs.reset(derive_seed(seed, "envs")):
             self._lanes[arrivals.group].receive(arrivals)
+        if isinstance(lane := self._lanes[0], TensorLane):
+            lane.attach(cast(TensorBatch, self.envs), self._accelerator, earlier, to_host=not self._settings.on_device)
 
     def sample(self, ticks: int) -> Sample:
         """Step every env `ticks` times."""
         lanes, envs, steps_before = self._lanes, self.envs, self.envs.env_steps
         self._whole = False
-        for _ in range(ticks):
-            for arrivals in envs.step([lane.act() for lane in lanes]):
-                lanes[arrivals.group].receive(arrivals)
+        if isinstance(lanes[0], TensorLane):
+            lanes[0].sample(ticks)
+            envs.env_steps += ticks * self._settings.num_envs
+        else:
+            for _ in range(ticks):
+                for arrivals in envs.step([lane.act() for lane in lanes]):
+                    lanes[arrivals.group].receive(arrivals)
         episodes, finished = {}, {}
         for lane in lanes:
             episodes[lane.policy], ended = lane.cut()

@@ -18,3 +18,5 @@ class SamplerSettings:
     """Samplers that feed one buffer need different streams, which keeps their episode ids apart."""
     first_env: int = 0
     """The number of this sampler's first env among all the run's."""
+    on_device: bool = False
+    """Whether `Episodes` from envs that step on a GPU's tensors may keep their columns there, for a `Learner`."""

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from rltrain.episodes.columnar import Episodes, concatenated_ranges
-from rltrain.protocols import Arrivals
-from rltrain.trees import Tree, assign, blank_rows, leaves, tree_map
+from rltrain.episodes.views import take
+from rltrain.protocols import Arrivals, Transition
+from rltrain.trees import Tree, as_arrays, assign, blank_rows, branches, leaves, tree_map
 
 _NO_HORIZON = 2**62
 
@@ -33,18 +34,42 @@ class Tape:
         self._lookback, self._soft_horizon = lookback, soft_horizon
         self._ids = first_id + np.arange(slots)
         self._times = np.zeros(slots, np.int64)
+        self._finals = np.zeros(0, np.int64)
+        """After `extend`, the row before which each of the last rows arrived."""
         self._plan: tuple[object, CutPlan] | None = None
 
     def append(self, arrivals: Arrivals) -> None:
-        rows = self.newest = slice(self.size, self.size + len(arrivals.slots))
-        if rows.stop > len(self.marks["slots"]):
-            self._reserve(rows.stop + rows.stop // 4 + 64)
-        marks, self.size = self.marks, rows.stop
+        rows = self.newest = self._claim(len(arrivals.slots))
+        marks = self.marks
         assign(self.columns["obs"], rows, arrivals.obs)
         self.columns["rewards"][rows] = arrivals.rewards
         marks["slots"][rows] = arrivals.slots
         marks["terminated"][rows] = arrivals.terminated
         marks["truncated"][rows] = arrivals.truncated
+
+    def extend(self, answers: Mapping[str, Tree], steps: Transition) -> None:
+        """Many ticks of all slots, as [ticks * slots, ...]. Final observations go last, so only a cut may follow."""
+        count = len(self._ids)
+        ended = np.flatnonzero(steps.terminated | steps.truncated)
+        rows, finals = self._claim(len(steps.rewards)), self._claim(len(ended))
+        columns, marks = self.columns, self.marks
+        for name, values in answers.items():
+            assign(columns[name], slice(rows.start - count, rows.stop - count), values)
+        assign(columns["obs"], rows, steps.obs)
+        assign(columns["obs"], finals, take(steps.final_obs, ended))
+        columns["rewards"][rows], columns["rewards"][finals] = steps.rewards, steps.rewards[ended]
+        marks["slots"][rows].reshape(-1, count)[:], marks["slots"][finals] = np.arange(count), ended % count
+        marks["terminated"][rows] = marks["truncated"][rows] = False
+        marks["terminated"][finals] = terminated = steps.terminated[ended]
+        marks["truncated"][finals] = ~terminated
+        self.newest, self._finals = slice(rows.stop - count, rows.stop), rows.start + ended
+
+    def _claim(self, count: int) -> slice:
+        rows = slice(self.size, self.size + count)
+        if rows.stop > len(self.marks["slots"]):
+            self._reserve(rows.stop + rows.stop // 4 + 64)
+        self.size = rows.stop
+        return rows
 
     def cut(self, policy: str) -> tuple[Episodes, "CutPlan"]:
         """The steps since the last cut, in new arrays. What open episodes still need moves to the tape's start."""
@@ -65,7 +90,7 @@ class Tape:
         self._ids += plan.id_gains
         self._times = self._times * plan.unbroken + plan.time_gains
         self.marks["old"][: self.size] = False
-        self.size = len(plan.kept)
+        self.size, self._finals = len(plan.kept), self._finals[:0]
         self.newest = slice(self.size - (self.newest.stop - self.newest.start), self.size)
         for name, values in plan.kept_marks.items():
             self.marks[name][: self.size] = values
@@ -75,14 +100,23 @@ class Tape:
         # Short fragments mostly have the shape of the one before, and planning would cost more than stepping.
         marks = {name: values[: self.size] for name, values in self.marks.items()}
         phases = self._times % self._soft_horizon if self._soft_horizon else None
-        key = (self.newest, phases is None or phases.tobytes(), [values.tobytes() for values in marks.values()])
+        key: tuple[Any, ...] = (
+            self.newest,
+            phases is None or phases.tobytes(),
+            [values.tobytes() for values in marks.values()],
+        )
+        key += (self._finals.tobytes(),)
         if self._plan is None or self._plan[0] != key:
             phases = np.zeros_like(self._times) if phases is None else phases
-            self._plan = key, CutPlan(marks, self.newest, self._lookback, phases, self._soft_horizon or _NO_HORIZON)
+            order = _by_slot(marks["slots"], self._finals)
+            self._plan = (
+                key,
+                CutPlan(marks, order, self.newest, self._lookback, phases, self._soft_horizon or _NO_HORIZON),
+            )
         return self._plan[1]
 
     def _reserve(self, capacity: int) -> None:
-        def grown(array: np.ndarray) -> np.ndarray:
+        def grown(array: Any) -> Any:
             bigger = blank_rows(array, capacity)
             bigger[: self.size] = array[: self.size]
             return bigger
@@ -90,7 +124,7 @@ class Tape:
         self.columns, self.marks = tree_map(grown, self.columns), tree_map(grown, self.marks)
 
     def state_dict(self) -> dict[str, Any]:
-        arrays = [array[: self.size].copy() for array in leaves((self.columns, self.marks))]
+        arrays = [as_arrays(array[: self.size]).copy() for array in leaves((self.columns, self.marks))]
         arrays = [_plain_infos(array) if array.dtype == object else array for array in arrays]
         return {"arrays": arrays, "newest": self.newest.start, "ids": self._ids.copy(), "times": self._times}
 
@@ -99,7 +133,7 @@ class Tape:
         self._reserve(len(state["arrays"][0]))
         self.size = len(state["arrays"][0])
         for array, saved in zip(leaves((self.columns, self.marks)), state["arrays"], strict=True):
-            array[:] = saved
+            array[:] = saved if isinstance(array, np.ndarray) else array.new_tensor(saved)
         self.newest, self._ids, self._times = slice(state["newest"], self.size), state["ids"], state["times"]
 
 
@@ -117,23 +151,40 @@ def _plain_infos(infos: np.ndarray) -> np.ndarray:
 
 
 def _take_then_keep(column: Tree, rows: np.ndarray, kept: np.ndarray) -> Tree:
-    if type(column) is not np.ndarray:
-        return tree_map(lambda leaf: _take_then_keep(leaf, rows, kept), column)
-    taken = column.take(rows, axis=0)
-    column[: len(kept)] = column.take(kept, axis=0)
+    if type(column) is np.ndarray:
+        taken = column.take(rows, axis=0)
+        column[: len(kept)] = column.take(kept, axis=0)
+    elif branches(column) is None:
+        taken, column[: len(kept)] = column[rows], column[kept]
+    else:
+        taken = tree_map(lambda leaf: _take_then_keep(leaf, rows, kept), column)
     return taken
+
+
+def _by_slot(slots: np.ndarray, finals: np.ndarray) -> np.ndarray:
+    """The rows by slot, and then by their arrival. The last rows have each arrived before one of `finals`."""
+    if not len(finals):
+        return np.argsort(slots, kind="stable")
+    others = len(slots) - len(finals)
+    arrived = np.insert(np.arange(others), finals, np.arange(others, len(slots)))
+    return arrived[np.argsort(slots[arrived], kind="stable")]
 
 
 class CutPlan:
     """Where the chunks lie on a tape. A *run* is one slot's rows of one episode; soft horizons split it into chunks.
 
-    `phases` is each slot's time modulo the soft horizon.
+    `order` has the rows by slot and time. `phases` is each slot's time modulo the soft horizon.
     """
 
     def __init__(
-        self, marks: Mapping[str, np.ndarray], newest: slice, lookback: int, phases: np.ndarray, horizon: int
+        self,
+        marks: Mapping[str, np.ndarray],
+        order: np.ndarray,
+        newest: slice,
+        lookback: int,
+        phases: np.ndarray,
+        horizon: int,
     ) -> None:
-        order = np.argsort(marks["slots"], kind="stable")
         slots, done = marks["slots"][order], (marks["terminated"] | marks["truncated"])[order]
         new_slot = np.ones(len(order), bool)
         new_slot[1:] = slots[1:] != slots[:-1]

@@ -77,6 +77,7 @@ def _convert(step: FlatStep) -> Any:
                 input_names=list(inputs),
                 output_names=step.output_names,
                 custom_translation_table={torch.ops.aten.where.self: _where},
+                opset_version=18,  # that of `_where`; torch's default moves with its version
                 verbose=False,
             )
         except RuntimeError as error:

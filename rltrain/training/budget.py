@@ -96,7 +96,8 @@ def compile_after(config: Config, budget: Budget, modules: Iterable[PolicyModule
     # Seconds that compiling saves on each update, and on the acting between two updates.
     phases = max(sum(len(step.phases) for step in module.setup.steps) for module in modules)
     saving = 7e-4 * phases + max(map(_work, modules)) * 3e-11
-    saving += 5e-5 / (steps_per_action * updates_per_step) if steps_per_action else 0
+    acting = modules[0].accelerator.eager_acting_seconds
+    saving += acting / (steps_per_action * updates_per_step) if steps_per_action else 0
     # A memory model repeats its operations for each step of a sequence, in an eager update.
     unrolled = max((module.model.seq_len or 0) + module.model.burn_in for module in modules)
     cost = _COMPILE_SECONDS + _LOOP_SECONDS * bool(unrolled)

@@ -12,7 +12,7 @@ from rltrain.errors import UserError
 from rltrain.policy.module import PolicyModule
 from rltrain.protocols import Runner
 from rltrain.training.statistics import Statistics
-from rltrain.trees import tree_map
+from rltrain.trees import as_arrays, tree_map
 
 
 class Learner:
@@ -31,8 +31,13 @@ class Learner:
         self._statistics = Statistics(module)
         # Plain attributes: a submodule look-up costs a microsecond, and these are read at every env step.
         self._pipeline, self._algorithm, self._rows = module.pipeline, module.algorithm, spec.batch_size
+        readers = [self.buffer.add, *(part.process for part in (module.algorithm, *module.pipeline.processors))]
+        all_cope = all(hasattr(method, "takes_tensors") for method in readers)
+        self._needs_arrays = module.accelerator.device.type != "cpu" and not all_cope
 
     def process(self, episodes: Episodes) -> None:
+        if self._needs_arrays:
+            episodes.columns = as_arrays(episodes.columns)
         self._pipeline.process(episodes)
         self._statistics.before_learning(episodes)
         self._algorithm.process(episodes)

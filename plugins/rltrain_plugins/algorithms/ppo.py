@@ -24,10 +24,11 @@ from rltrain import (
     discounted_sums,
     masked_mean,
     setting,
+    takes_tensors,
 )
 from rltrain.distributions import ActionHead
 from rltrain.spaces import has_image, space_tree, without_central
-from rltrain.trees import leaves
+from rltrain.trees import as_arrays, leaves
 from rltrain_plugins.algorithms.discount import usual_gamma
 
 
@@ -147,10 +148,11 @@ class PPO(Algorithm):
         value = {"values": self.critic(features).squeeze(1)} if self.critic_encoder is self.encoder else {}
         return {"actions": actions, "logp": distribution.log_prob(actions), **value}
 
+    @takes_tensors
     def process(self, episodes: Episodes) -> None:
         values = self.values_of(episodes)
         if self.critic_encoder is self.encoder:
-            values[episodes.step_rows] = episodes.columns["values"][episodes.step_rows]
+            values[episodes.step_rows] = as_arrays(episodes.columns["values"])[episodes.step_rows]
         advantages = advantages_of(episodes, values, gamma=self.config.gamma, gae_lambda=self.config.gae_lambda)
         episodes.columns |= {"values": values, "advantages": advantages.astype(np.float32)}
         rows = episodes.step_rows

@@ -15,6 +15,7 @@ from rltrain import (
     concatenated_ranges,
     follows_observations,
     minibatches,
+    takes_tensors,
 )
 
 
@@ -35,6 +36,7 @@ class RolloutBuffer:
         self._episodes: Episodes | None = None
         self._starts = np.zeros(0, np.int64)
 
+    @takes_tensors
     def add(self, episodes: Episodes) -> None:
         if self._episodes is not None:
             self._first_index += int(self._episodes.offsets[-1])

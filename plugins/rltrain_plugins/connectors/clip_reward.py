@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rltrain import Connector, Episodes, setting
+from rltrain import Connector, Episodes, setting, takes_tensors
 
 
 @dataclass(kw_only=True)
@@ -14,6 +14,7 @@ class ClipRewardConfig:
 
 
 class ClipReward(Connector):
+    @takes_tensors
     def process(self, episodes: Episodes) -> None:
         rewards, limit = episodes.learning_rewards, self.config.limit
         episodes.learning_rewards = np.sign(rewards) * limit if self.config.sign else np.clip(rewards, -limit, limit)
