@@ -115,6 +115,8 @@ def _select_one(written: Written, kind: str, value: Any) -> Any:
         ((name, settings),) = value.items()  # `algorithm: {sac: {gamma: 0.9}}`
         value = {"name": name, **(settings or {})}
     settings = dict(value) if isinstance(value, dict) else {"name": value}
+    if isinstance(value, dict) and value.get("name", True) is None:
+        raise UserError(f"The name of the {kind} is empty. Fill it in, or take that line out.")
     name = settings.pop("name", None)
     if not isinstance(name, str | None):
         raise UserError(f"{kind} takes one name, or a `name` with settings, not {name}. To sweep, use rltrain -m.")

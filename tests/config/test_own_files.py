@@ -75,6 +75,7 @@ def test_a_file_means_what_its_overrides_do(text, overrides):
         ("algorithm: sca", "Did you mean 'sac'"),
         ("algorithm: {name: sac, gama: 0.9}", "Did you mean 'algorithm.gamma'"),
         ("algorithm: [ppo, sac]", "rltrain -m"),
+        ("algorithm:\n  name:\n  gamma: 0.9", "name of the algorithm is empty"),
         ("algorithm=sac", "holds no settings"),
         ("", "holds no settings"),
         ("seed: [1", "not valid YAML"),

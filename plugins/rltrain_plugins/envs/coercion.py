@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import inspect
+import json
 import pathlib
 import sys
 import types
@@ -65,6 +66,9 @@ def _converted(value: Any, hint: Any, name: str) -> Any:
         raise UserError(f"The argument {name}={value} is none of {', '.join(kind.__members__)}.")
     if isinstance(value, str) and issubclass(kind, pathlib.PurePath | np.dtype):
         return pathlib.Path(value) if issubclass(kind, pathlib.PurePath) else np.dtype(value)
+    if isinstance(value, str) and kind in (int, float, bool):  # quoted, or read from an environment variable
+        with contextlib.suppress(ValueError):
+            value = json.loads(value.lower())
     if kind is int and type(value) is float and value.is_integer():
         return int(value)
     return typing.cast(Any, kind)(value) if type(value) is int and kind in (float, str) else value

@@ -154,6 +154,7 @@ def test_arguments_take_the_types_that_the_signature_asks_for():
     }
     meant = [(1, 2), np.array([1]), Path("p"), Gear.high, 1000, "7", (8, 8), 10_000, 2.0, 1.0]
     assert repr(list(as_meant(typed, given).values())) == repr(meant)
+    assert repr(as_meant(typed, {"e": "1e3", "f": "7", "y": "9.81"})) == repr({"e": 1000, "f": "7", "y": 9.81})
     assert as_meant(typed, {"e": 1.5}) == {"e": 1.5}
     with pytest.raises(UserError, match="none of low, high"):
         as_meant(typed, {"d": "mid"})
