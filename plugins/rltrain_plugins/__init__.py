@@ -53,6 +53,7 @@ def rltrain_register(register: Register) -> None:
         usual=atari,
         brings={"connector": ["frame_stack", "clip_reward"]},
     )
+    add("env", "envpool", "envpool_source", "EnvPoolSource", "EnvPoolConfig")
     add("env", "pettingzoo", "pettingzoo_source", "PettingZooSource", "PettingZooConfig")
 
     add("connector", "normalize_obs", "normalize", "NormalizeObs", "NormalizeConfig")

@@ -30,6 +30,7 @@ class Evaluator:
     """Every evaluation of a run meets the same env seeds, so their returns differ by the policy alone.
 
     `scored` names the policies whose returns count as the run's. With `eval.opponent`, the lineup seats it already.
+    Envs that are `shared` are training's own, so they may be played only once it is over.
     """
 
     def __init__(
@@ -41,17 +42,19 @@ class Evaluator:
         *,
         scored: list[str],
         horizon: int | None,
+        shared: bool = False,
     ) -> None:
         self._config, self._scored, self._seed = config.eval, scored, derive_seed(config.seed, "evaluation")
-        self._lineup, self._policies = lineup, dict(policies)
+        self._lineup, self._policies, self._shared = lineup, dict(policies), shared
         self.latest_returns = np.zeros(0)
         """Of the scored policies, in the latest evaluation."""
         if config.eval.episodes < len(lineup.seatings):
             raise UserError(f"Each side must meet eval.opponent. Pass eval.episodes={len(lineup.seatings)} or more.")
+        most = getattr(source, "num_envs", None) or config.eval.num_envs  # a simulator may have a count of its own
         horizon = config.eval.horizon or horizon
         self._may_be_endless = horizon is None and source.time_limit is None
         self._settings = SamplerSettings(
-            num_envs=max(min(config.eval.num_envs, config.eval.episodes), len(lineup.seatings)),
+            num_envs=max(min(config.eval.num_envs, config.eval.episodes, most), len(lineup.seatings)),
             explore=config.eval.explore,
             horizon=_ENDLESS_HORIZON if self._may_be_endless else horizon,
             info_metrics=config.metrics.info,
@@ -64,16 +67,20 @@ class Evaluator:
         self._kind, self._called = [self._settings.num_envs, type(self._sampler.envs).__name__], False
 
     def call_envs(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
+        if self._shared:
+            raise UserError("Evaluation shares training's envs, so call_eval_envs would change those. Use call_envs.")
         self._called = True
         return self._sampler.envs.call(method, *args, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
         """Each evaluation resets the envs, but a curriculum's level outlasts that."""
+        if self._shared:
+            return {}
         return {"envs": self._sampler.envs.state_dict(), "kind": self._kind, "called": self._called}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._called = state["called"]
-        if state["kind"] == self._kind:
+        if state["kind"] == self._kind and not self._shared:
             self._sampler.envs.restore(state["envs"])
         elif self._called:
             raise UserError(

@@ -21,7 +21,7 @@ from rltrain.protocols import EnvSource, Runner, RunnerSetup
 from rltrain.sampling.evaluation import Evaluator
 from rltrain.spaces import Spaces
 from rltrain.support.means import Means
-from rltrain.support.seeding import derive_seed, repeatable_gpu
+from rltrain.support.seeding import derive_seed, global_generators, repeatable_gpu
 from rltrain.training.budget import Budget, check_memory, choose_device, choose_threads
 from rltrain.training.callbacks import Callback
 from rltrain.training.feed import with_dataset
@@ -61,6 +61,9 @@ def assemble(
     check_needs(config)
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     source, logged = config.env.build(env), Means()
+    if hasattr(source, "reserve"):
+        stack.callback(source.close)
+        config = _with_simulator(config, source)
     if source is not None:
         config = with_suggestions(config, problem_of(config, source.agents(), source))
     setup = RunnerSetup(config=config, env=source, log=logged.add)
@@ -87,11 +90,8 @@ def assemble(
     for learner in learners.values():
         stack.callback(learner.buffer.close)
 
-    evaluator = None
-    if source is not None and config.eval.episodes:
-        players = against_opponent(config, roster.modules, roster.lineup)
-        evaluator = Evaluator(config, source, *players, scored=roster.trained, horizon=runner.horizon)
-        stack.callback(evaluator.close)
+    evaluates = source is not None and config.eval.episodes > 0
+    players = against_opponent(config, roster.modules, roster.lineup) if evaluates else None
 
     callbacks = [*(part.build() for part in config.callback), *callbacks]
     policies, lineup = roster.modules, roster.lineup
@@ -102,7 +102,14 @@ def assemble(
             raise UserError(
                 f"Self-play needs an env for each side. Pass runner.num_envs={len(lineup.seatings)} or more."
             )
-    runner.start(policies, lineup)
+    runner.start(policies, lineup)  # first, so that a simulator that is open already goes to training
+
+    evaluator = None
+    if players:
+        shared = hasattr(source, "reserve") and _must_share(config, source) and online
+        config = _with_final_evaluation_only(config, source.name) if shared else config
+        evaluator = Evaluator(config, source, *players, scored=roster.trained, horizon=runner.horizon, shared=shared)
+        stack.callback(evaluator.close)
     return Assembly(
         config=config,
         budget=budget,
@@ -128,6 +135,42 @@ def problem_of(
         seq_len=config.model.build().seq_len,
         data=data,
     )
+
+
+def _with_simulator(config: Config, source: Any) -> Config:
+    """A simulator may be costly to make, so the one that shows its spaces is made as training needs it, and kept."""
+    asked = config.value("runner.num_envs")
+    count = source.reserve(asked, {}) if config.runner.plugin.name == "local" else source.num_envs
+    if count and asked not in (None, count) and "runner.num_envs" not in config.unset:
+        raise UserError(
+            f"{source.name} has {count} envs of its own, but runner.num_envs={asked}. Leave that setting out, or "
+            "give the env's factory a parameter num_envs."
+        )
+    changes: dict[str, Any] = {"runner.num_envs": count} if count else {}
+    if source.num_envs:
+        changes["eval.num_envs"] = min(config.eval.num_envs, source.num_envs)
+    if config.device == "auto" and source.device is not None and source.device.type == "cuda":
+        changes["device"] = str(source.device)
+    return dataclasses.replace(with_values(config, changes), unset=config.unset - set(changes))
+
+
+def _must_share(config: Config, source: Any) -> bool:
+    """Only the attempt shows whether a second simulator can be opened."""
+    with global_generators(derive_seed(config.seed, "evaluation")):
+        source.reserve(min(config.eval.num_envs, config.eval.episodes), config.eval.env_kwargs)
+    return source.only_one
+
+
+def _with_final_evaluation_only(config: Config, name: str) -> Config:
+    """Any other would cut training's open episodes. The final one comes after the last checkpoint."""
+    if any(part.plugin.name == "record_video" for part in config.callback):
+        raise UserError(f"callback=[record_video] needs a second {name}. Film afterwards: rltrain eval RUN --video")
+    logging.getLogger("rltrain").log(
+        logging.WARNING if config.eval.every_steps else logging.INFO,
+        "There is only one %s, so it is evaluated only at the end, in training's envs%s.",
+        *(name, ", and eval.every_steps is left out" if config.eval.every_steps else ""),
+    )
+    return with_values(config, {"eval.every_steps": None})
 
 
 def _with_layers_of(saved: PolicyFile, agent: Agent, config: Config) -> Config:

@@ -36,7 +36,8 @@ from rltrain.training.saver import Saver
 from rltrain.training.session import Session
 
 log = logging.getLogger("rltrain")
-EnvFactory = Callable[..., Any]
+EnvFactory = Callable[..., Any] | Any
+"""A class or a factory, or a vector env itself."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     trust: bool = False,
 ) -> Result:
-    """Train as the command line would. `env` is a class or factory that takes the place of `env.id`.
+    """Train as the command line would. `env` takes the place of `env.id`: a class, a factory or a vector env.
 
     `overrides` may also be a YAML file or a dict of settings, with `more` overrides laid over it. `trust` lets the runs
     that the overrides name, as opponents say, run their own code.

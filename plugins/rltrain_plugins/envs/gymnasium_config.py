@@ -12,6 +12,10 @@ class GymnasiumConfig:
     kwargs: dict[str, Any] = setting({}, "Arguments of the env; max_episode_steps adds a time limit")
     wrappers: list[Any] = setting([], "Innermost first: Name, file.py:Name or {id: Name, kwargs: {...}}")
     native: bool = setting(True, "Use the env's own vector implementation where it has one")
+    autoreset: str | None = setting(
+        None, "When a vector env resets an env, if it does not say", choices=("next_step", "same_step", "disabled")
+    )
+    only_one: bool = setting(False, "The vector env can be made only once in a process, so evaluation shares it")
     info_mask: bool = setting(True, "Obey an action_mask that comes in the info")
     method_mask: bool = setting(True, "Obey the env's method action_masks(), if it has one")
     privileged: list[str] = setting([], "Keys of a Dict observation that only critics see")

@@ -86,4 +86,4 @@ class Rounds:
 
 def _rows(arrivals: Arrivals, rows: np.ndarray) -> Arrivals:
     infos = arrivals.infos and [arrivals.infos[row] for row in rows]
-    return Arrivals(0, *tree_map(lambda leaf: leaf[rows], tuple(arrivals[1:7])), infos)
+    return Arrivals(0, *tree_map(lambda leaf: leaf[rows], arrivals[1:7]))._replace(infos=infos)

@@ -39,7 +39,7 @@ def _count(env: Any) -> Any:
 
 
 def is_vector_env(env: Any) -> bool:
-    if isinstance(env, type) or isinstance(env, VectorEnv):
+    if isinstance(env, type | VectorEnv):
         return isinstance(env, VectorEnv)
     if _count(env) is None:
         return False

@@ -38,6 +38,11 @@ class WorkerRunner(LocalRunner):
         super().__init__(config, setup)
         if os.name != "posix":
             raise UserError("Workers need Linux or macOS. Use runner=local, or run under WSL.")
+        if count := getattr(self._source, "num_envs", None):
+            raise UserError(
+                f"Workers cannot divide the {count} envs of {self._source.name}. Use runner=local, or a factory that "
+                "takes num_envs and can be called in each worker."
+            )
         self.config, self.workers = config, config.workers or min(2, config.num_envs)
         if self.workers > config.num_envs:
             logging.getLogger("rltrain").warning(
