@@ -35,6 +35,8 @@ class Completed(VectorWrapper):
         self._own_space, self._tree = space, space_tree(space, "observation")
         self._device: torch.device | None = None
         obs, info = env.reset(seed=0)
+        if not isinstance(info, Mapping):
+            raise UserError(f"A wrapper of {name} gives its info as a {type(info).__name__}. Leave it as one dict.")
         self._observations(obs)
         devices = [leaf.device for leaf in leaves(tree_map(lambda _, x: x, self._tree, obs)) if torch.is_tensor(leaf)]
         self._device = devices[0] if devices else None

@@ -329,6 +329,7 @@ def normalized():
         (envs.SameStep, ["env.kwargs.devise=cpu"], "Did you mean 'device'"),
         (None, ["env.autoreset=same_step"], "for vector envs"),
         (cartpoles, ["env.wrappers=[NormalizeObservation]"], "keeps statistics"),
+        (cartpoles, ["env.wrappers=[DictInfoToList]"], "Leave it as one dict"),
         (normalized, [], "keeps statistics"),
         (envs.SameStep, ["env.wrappers=[NormalizeObservation]"], "allow its autoreset mode"),
         (returning(lambda *all: all[:4]), [], r"must return \(observations, rewards, terminated, truncated, info\)"),
