@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -29,6 +29,10 @@ __all__ = [
     "TensorBatch",
     "Transition",
 ]
+
+Company = Literal["samplers", "jobs", "callbacks", "none"]
+"""Whom envs must reckon with, the first that applies: other samplers, as in a worker or in evaluation; a sweep's other
+jobs; the user's callbacks or loggers, which can reach into them; or nobody."""
 
 
 class Arrivals(NamedTuple):
@@ -60,6 +64,7 @@ class EnvRequest:
     """Laid over the env's configured kwargs."""
     device: str = "cpu"
     """Where the policy is."""
+    company: Company = "samplers"
 
 
 class BatchedEnv(Protocol):
@@ -154,6 +159,8 @@ class RunnerSetup:
     env: EnvSource | None
     log: Callable[[str, float], None]
     """Adds a value to the run's metrics."""
+    company: Company = "samplers"
+    """That of envs which the runner steps in this process."""
 
 
 class Runner(Stateful, Protocol):

@@ -20,6 +20,7 @@ _RESUMABLE = (
         "precision",
         "plugins",
         "env.id",
+        "env.processes",
         "env.wrappers",
         "dataset.path",
         "runner.address",

@@ -34,6 +34,7 @@ class Sampler:
             infos=reads_infos or bool(info_metrics(settings.info_metrics)),
             kwargs=settings.env_kwargs,
             device=str(accelerator.device),
+            company=settings.company,
         )
         self.envs = source.make(request)
         self._lanes: list[Lane] = []

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rltrain.protocols import Company
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerSettings:
@@ -18,5 +20,6 @@ class SamplerSettings:
     """Samplers that feed one buffer need different streams, which keeps their episode ids apart."""
     first_env: int = 0
     """The number of this sampler's first env among all the run's."""
+    company: Company = "samplers"
     on_device: bool = False
     """Whether `Episodes` from envs that step on a GPU's tensors may keep their columns there, for a `Learner`."""

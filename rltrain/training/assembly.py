@@ -17,7 +17,7 @@ from rltrain.config.schema import Config
 from rltrain.errors import UserError
 from rltrain.persistence.policy_file import PolicyFile
 from rltrain.policy.lineup import Agent
-from rltrain.protocols import EnvSource, Runner, RunnerSetup
+from rltrain.protocols import Company, EnvSource, Runner, RunnerSetup
 from rltrain.sampling.evaluation import Evaluator
 from rltrain.spaces import Spaces
 from rltrain.support.means import Means
@@ -66,7 +66,9 @@ def assemble(
         config = _with_simulator(config, source)
     if source is not None:
         config = with_suggestions(config, problem_of(config, source.agents(), source))
-    setup = RunnerSetup(config=config, env=source, log=logged.add)
+    watched = callbacks or any(part.plugin.package != "rltrain" for part in (*config.callback, *config.logger))
+    company: Company = "jobs" if job is not None else "callbacks" if watched else "none"
+    setup = RunnerSetup(config=config, env=source, log=logged.add, company=company)
     runner: Runner = config.runner.build(setup)
     stack.callback(runner.close)
     online = runner.steps_per_action > 0

@@ -15,8 +15,10 @@ from rltrain.spaces import MASK, Spaces
 from rltrain_plugins.envs import adapters, contract, factories, snapshot
 from rltrain_plugins.envs.coercion import as_meant
 from rltrain_plugins.envs.gymnasium_config import GymnasiumConfig
+from rltrain_plugins.envs.isolation import is_isolated
 from rltrain_plugins.envs.looping import LoopingEnv
 from rltrain_plugins.envs.native import NativeEnv
+from rltrain_plugins.envs.spreading import SpreadingEnv
 
 _FEWEST_NATIVE_ENVS = 4  # below this, a loop over single envs is the faster
 _LIMIT = "max_episode_steps"
@@ -76,7 +78,14 @@ class GymnasiumSource:
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise UserError(f"{self.name} returned the same env twice. A factory must make a new one at each call.")
         sibling, bits = None if kwargs else self._sibling, self._config.seed_bits
-        return LoopingEnv(envs, horizon=request.horizon, infos=request.infos, sibling=sibling, seed_bits=bits)
+        options: dict[str, Any] = {"horizon": request.horizon, "infos": request.infos, "sibling": sibling}
+        processes, company = self._config.processes, request.company
+        if processes == 1 or len(envs) == 1 or company == "samplers" or (company == "jobs" and not processes):
+            return LoopingEnv(envs, seed_bits=bits, **options)
+        obstacle = "a callback or logger could hold on to their parts" if company == "callbacks" else None
+        if not is_isolated(envs[0], self._target, self._wrappers):
+            obstacle = f"{self.name} is not known to share no state and to survive a fork"
+        return SpreadingEnv(envs, processes=processes, obstacle=obstacle, seed_bits=bits, **options)
 
     def _can_be_native(self, request: EnvRequest) -> bool:
         """A native env can neither reset one member at a horizon nor take single-env wrappers."""

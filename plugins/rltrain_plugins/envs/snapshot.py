@@ -83,10 +83,10 @@ class Snapshots:
                 made[name] = "data", encoded
         self._large = reader.large | self._large
 
-    def capture(self) -> list[dict[str, Any]]:
+    def capture(self, rows: slice = slice(None)) -> list[dict[str, Any]]:
         """`complete` says whether that is all of an env: it has no engine, file or web of objects inside."""
         reader, snapshots = Reader(), []
-        for env, made in zip(self._envs, self._made, strict=True):
+        for env, made in zip(self._envs[rows], self._made[rows], strict=True):
             saver = _Saver(made, reader.large)
             changes = [saver.changes(now, then) for now, then in zip(read(env, reader), made, strict=True)]
             own = {i: layer.state_dict() for i, layer in enumerate(layers(env)) if _takes_over(layer)}

@@ -1,7 +1,7 @@
 """Steps the envs in the trainer's own process."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rltrain import PolicyModule, Sampler, SamplerSettings, UserError, derive_seed, setting
@@ -45,7 +45,8 @@ class LocalRunner:
 
     def start(self, policies: Mapping[str, PolicyModule], lineup: Lineup) -> None:
         accelerator = next(iter(policies.values())).accelerator
-        self._sampler = Sampler(self._source, policies, lineup, self.sampler_settings(), accelerator)
+        settings = replace(self.sampler_settings(), company=self._setup.company)
+        self._sampler = Sampler(self._source, policies, lineup, settings, accelerator)
         self._sampler.reset(derive_seed(self._setup.config.seed, "runner"))
 
     @property
