@@ -27,22 +27,31 @@ class Meter:
     """Judges one window of `seconds` after another."""
 
     def __init__(self, envs: int, seconds: float) -> None:
-        self._envs, self._seconds = envs, seconds
+        self._envs, self._seconds, self._slow = envs, seconds, True
         self._open()
 
     def _open(self) -> None:
-        self._start, self._spare, self._ticks, self._stepping = time.perf_counter(), spare_seconds(), 0, 0.0
+        self._start, self._spare = time.perf_counter(), spare_seconds()
+        self._ticks, self._stepping, self._crowded = 0, 0.0, 0.0
 
-    def add(self, start: float, end: float) -> Offer | None:
-        """Count a tick of all the envs."""
+    def begin(self) -> float:
+        """Before a tick of all the envs. Returns what `add` takes after it."""
+        self._crowded -= other_threads_seconds() if self._slow else 0  # a short tick would notice these calls
+        return time.perf_counter()
+
+    def add(self, start: float) -> Offer | None:
+        end = time.perf_counter()
+        self._crowded += other_threads_seconds() if self._slow else 0
         self._ticks, self._stepping, wall = self._ticks + 1, self._stepping + end - start, end - self._start
+        self._slow = end - start >= _SHORTEST_TICK
         if wall < self._seconds or self._ticks < _FEWEST_TICKS:
             return None
         spare, tick, share = self._spare, self._stepping / self._ticks, self._stepping / wall
+        crowd = self._crowded / self._stepping
         self._open()
         if tick < _SHORTEST_TICK:
             return None
-        return offer(self._envs, tick, share, min((self._spare - spare) / wall, quota()))
+        return offer(self._envs, tick, share, min((self._spare - spare) / wall, quota()) - crowd)
 
 
 def offer(envs: int, tick: float, share: float, cores: float) -> Offer | None:
@@ -58,6 +67,11 @@ def spare_seconds() -> float:
     times = psutil.cpu_times(percpu=True)
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
     return time.process_time() + sum(core.idle for number, core in enumerate(times) if number in allowed)
+
+
+def other_threads_seconds() -> float:
+    """A policy that acts on several threads keeps them spinning while the envs step, so their cores are taken."""
+    return time.process_time() - time.thread_time()
 
 
 def quota(root: Path = Path("/sys/fs/cgroup"), groups: Path = Path("/proc/self/cgroup")) -> float:

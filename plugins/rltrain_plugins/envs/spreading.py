@@ -7,7 +7,6 @@ import logging
 import mmap
 import os
 import sys
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,9 +48,9 @@ class SpreadingEnv(LoopingEnv):
         if self._settled:
             return super().step(actions)
         self._meter = self._meter or cores.Meter(len(self.envs), _NOTICE_SECONDS if self._obstacle else _SPREAD_SECONDS)
-        start = time.perf_counter()
+        start = self._meter.begin()
         arrivals = super().step(actions)
-        if offer := self._meter.add(start, time.perf_counter()):
+        if offer := self._meter.add(start):
             self._take(offer, actions[0])
         return arrivals
 

@@ -84,7 +84,7 @@ def forked(monkeypatch):
 def idle(monkeypatch):
     """From the 21st tick of a meter on, three processes would pay."""
 
-    def add(self, start, end):
+    def add(self, start):
         self._ticks += 1
         return cores.Offer(3, 0.8, 2.0) if self._ticks > 20 else None
 
@@ -279,16 +279,21 @@ def test_an_offer_needs_spare_cores_and_a_gain(envs, tick, share, spare, process
     assert getattr(cores.offer(envs, tick, share, spare), "processes", 0) == processes
 
 
-@pytest.mark.parametrize(("tick", "allowed", "pays"), [(1e-3, 2, True), (1e-3, 1, False), (2e-4, 2, False)])
-def test_the_meter_judges_whole_windows(monkeypatch, tick, allowed, pays):
+@pytest.mark.parametrize(
+    ("tick", "allowed", "spinning", "pays"),
+    [(1e-3, 2, 0, True), (1e-3, 1, 0, False), (2e-4, 2, 0, False), (1e-3, 2, 1, False)],
+)
+def test_the_meter_judges_whole_windows(monkeypatch, tick, allowed, spinning, pays):
     now = 0.0
     monkeypatch.setattr(cores, "time", type("Clock", (), {"perf_counter": lambda: now}))
     monkeypatch.setattr(cores, "spare_seconds", lambda: 4 * now)
+    monkeypatch.setattr(cores, "other_threads_seconds", lambda: spinning * now)
     monkeypatch.setattr(cores, "quota", lambda: allowed)
     meter, offers = cores.Meter(8, 99.5 * tick), []
     for _ in range(100):
+        start = meter.begin()
         now += tick
-        offers.append(meter.add(now - tick, now))
+        offers.append(meter.add(start))
     assert not any(offers[:-1]) and bool(offers[-1]) == pays
 
 
