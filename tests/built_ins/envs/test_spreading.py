@@ -107,7 +107,7 @@ def batched(processes, **request):
     return source.make(EnvRequest(num_envs=5, company="none", **request))
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "LunarLander-v3", "Hopper-v5", "Taxi"])
+@pytest.mark.parametrize("name", ["CartPole-v1", "LunarLander-v3", "Hopper-v5", "FrozenLake-v1"])
 def test_no_number_depends_on_where_the_envs_step(train, outcome, idle, forked, name):
     given = [*SMALL, f"env.id={name}", "runner.horizon=25"]
     alone = outcome(train(*given, WHOLE, "env.processes=1"))
