@@ -1,8 +1,11 @@
 """Steps envs with policies, and returns whole fragments."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
+
+import torch
 
 from rltrain.accelerate import Accelerator
 from rltrain.policy.lineup import Lineup
@@ -12,7 +15,11 @@ from rltrain.sampling.episode_stats import info_metrics
 from rltrain.sampling.lane import Lane
 from rltrain.sampling.settings import SamplerSettings
 from rltrain.sampling.tensor_lane import TensorLane
+from rltrain.spaces import has_image
 from rltrain.support.seeding import derive_seed
+
+_FEW_WEIGHTS, _LIGHT_ACTING = 2**19, 2**24  # of a policy, and that times the envs
+_FEWEST_TICKS = 8  # that are worth changing the number of threads for
 
 
 class Sampler:
@@ -39,6 +46,13 @@ class Sampler:
         self.envs = source.make(request)
         self._lanes: list[Lane] = []
         self._seed, self._whole = 0, True
+        modules = [policies[name] for name in self._seats]
+        weights = sum(weight.numel() for module in modules for weight in module.parameters())
+        self._acts_lightly = (
+            getattr(self.envs, "divisible", False)
+            and weights < min(_FEW_WEIGHTS, _LIGHT_ACTING / settings.num_envs)
+            and not any(has_image(module.spaces.observation) for module in modules)
+        )
 
     def reset(self, seed: int) -> None:
         """Start new episodes in every env."""
@@ -71,9 +85,10 @@ class Sampler:
             lanes[0].sample(ticks)
             envs.env_steps += ticks * self._settings.num_envs
         else:
-            for _ in range(ticks):
-                for arrivals in envs.step([lane.act() for lane in lanes]):
-                    lanes[arrivals.group].receive(arrivals)
+            with self._acting_threads(ticks):
+                for _ in range(ticks):
+                    for arrivals in envs.step([lane.act() for lane in lanes]):
+                        lanes[arrivals.group].receive(arrivals)
         episodes, finished = {}, {}
         for lane in lanes:
             episodes[lane.policy], ended = lane.cut()
@@ -81,6 +96,16 @@ class Sampler:
                 finished[lane.policy] = ended
         self._whole = True
         return Sample(episodes, finished, envs.env_steps - steps_before)
+
+    @contextlib.contextmanager
+    def _acting_threads(self, ticks: int) -> Iterator[None]:
+        """Threads spin between their turns, on cores that the envs could use. Timing has no say in this choice."""
+        threads = torch.get_num_threads()
+        with contextlib.ExitStack() as stack:
+            if self._acts_lightly and threads > 1 and ticks >= _FEWEST_TICKS:
+                stack.callback(torch.set_num_threads, threads)
+                torch.set_num_threads(1)
+            yield
 
     def state_dict(self) -> dict[str, Any]:
         """After an error in `sample` there are no lanes, and the open episodes will start again."""

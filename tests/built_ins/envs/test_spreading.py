@@ -304,3 +304,22 @@ def test_the_quota_is_the_least_of_any_enclosing_group(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert [cores.quota(tmp_path, tmp_path / name) for name in ("groups", "old", "none")] == [2.5, 0.5, np.inf]
+
+
+@pytest.mark.parametrize(("width", "acting"), [(64, 1), (1024, 2)])
+def test_a_small_policy_leaves_the_other_cores_to_the_envs(train, width, acting):
+    seen = {}
+
+    class Watching(Walk):
+        def step(self, action):
+            seen["acting"] = torch.get_num_threads()
+            return super().step(action)
+
+    class After(rltrain.Callback):
+        def on_iteration_end(self, run):
+            seen["learning"] = torch.get_num_threads()
+
+    train(
+        *SMALL, "stop.env_steps=80", "threads=2", f"model.hidden=[{width},{width}]", env=Watching, callbacks=[After()]
+    )
+    assert seen == {"acting": acting, "learning": 2}
