@@ -63,8 +63,10 @@ def measure(command: list, *, cores: int | None = None, **environment: str) -> M
 def run_rltrain(name: str, overrides: list[str], cache: str) -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
         steps, counter = WORKLOADS[name].steps, "updates" if name == "cql" else "env_steps"
+        shape, like = WORKLOADS[name].shape, WORKLOADS[name].like
         preset = [
-            *(shape.overrides() if (shape := WORKLOADS[name].shape) else [f"experiment=bench/{name}"]),
+            *(shape.overrides() if shape else [f"experiment=bench/{like or name}"]),
+            *WORKLOADS[name].overrides,
             f"stop.{counter}={steps}",
             f"metrics.every_steps={steps // 20}",
             "eval.episodes=0",
@@ -82,7 +84,7 @@ def run_peer(python: Path, name: str, peer: Peer, threads: int, data: list[str])
     command = [
         python,
         HERE / "peers" / peer.script,
-        WORKLOADS[name].shape or name,
+        WORKLOADS[name].shape or WORKLOADS[name].like or name,
         threads,
         WORKLOADS[name].steps,
         *peer.arguments,
@@ -115,7 +117,7 @@ def compare(name: str, options: argparse.Namespace, scratch: str) -> None:
     tried = {(peer, n): run_peer(pythons[peer], name, peer, n, data) for peer in peers for n in thread_counts}
     best = {peer: max(thread_counts, key=lambda n, peer=peer: tried[peer, n].rate) for peer in peers}
     results = {peer: tried[peer, best[peer]] for peer in peers}
-    fastest = max((peer for peer in peers if peer.same_env), key=lambda peer: results[peer].rate)
+    fastest = max(peers, key=lambda peer: results[peer].rate)
 
     base = [f"device={options.device}", *(f"dataset.path={path}" for path in data)]
     caches = {variant: options.cache or tempfile.mkdtemp(dir=scratch) for variant in ("", *WORKLOADS[name].variants)}

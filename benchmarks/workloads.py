@@ -28,12 +28,11 @@ class Peer:
     environment: str
     script: str
     arguments: tuple[str, ...] = ()
-    same_env: bool = True
-    """Only a peer that steps the same env counts in the ratio."""
 
 
 SB3, SBX = Peer("SB3", "sb3", "sb3_peer.py"), Peer("SBX", "sbx", "sb3_peer.py", ("sbx",))
-REJAX = Peer("rejax (env rewritten in JAX)", "rejax", "rejax_peer.py", same_env=False)
+REJAX = Peer("rejax", "rejax", "rejax_peer.py")
+TENSOR = ("env.id=rltrain_plugins.tensor_envs:CartPole",)
 
 
 @dataclass(frozen=True)
@@ -74,12 +73,17 @@ class Workload:
     variants: tuple[str, ...] = ()
     """Overrides that each give one more row."""
     shape: Shape | None = None
+    like: str | None = None
+    """The workload that this one is, but for `overrides`."""
+    overrides: tuple[str, ...] = ()
 
 
 MAIN = {
     "first_run": Workload(100_000, (SB3,)),
-    "ppo_small": Workload(100_000, (SB3, SBX, REJAX)),
-    "ppo_wide": Workload(500_000, (SB3, SBX, REJAX)),
+    "ppo_small": Workload(100_000, (SB3, SBX)),
+    "ppo_wide": Workload(2_000_000, (SB3, SBX), ("normalize=false",)),
+    "ppo_small_tensor": Workload(1_000_000, (REJAX,), ("normalize=false",), like="ppo_small", overrides=TENSOR),
+    "ppo_wide_tensor": Workload(3_000_000, (REJAX,), ("normalize=false",), like="ppo_wide", overrides=TENSOR),
     "ppo_mujoco": Workload(30_000, (SB3, SBX)),
     "dqn": Workload(12_000, (SB3, SBX), ("threads=1",)),
     "sac": Workload(2_000, (SB3, SBX), ("precision=bf16",)),
@@ -90,19 +94,19 @@ MAIN = {
 }
 
 
-def _wide(steps: int, *shape: object, peers: tuple[Peer, ...] = (SB3, SBX), workers: bool = False) -> Workload:
-    return Workload(steps, peers, ("runner=subprocess",) * workers, Shape(*shape))
+def _wide(steps: int, *shape: object, peers: tuple[Peer, ...] = (SB3, SBX)) -> Workload:
+    return Workload(steps, peers, shape=Shape(*shape))
 
 
 WIDE = {
     "lunar_ppo": _wide(24_576, "ppo", "LunarLander-v3", 16, 256, 128, 4, (64, 64)),
     "lunar_dqn_batch_37": _wide(3_000, "dqn", "LunarLander-v3", 1, 4, 37, 2, (128, 128)),
     "hopper_sac": _wide(600, "sac", "Hopper-v5", 1, 1, 256, 1, (256, 256)),
-    "humanoid_ppo": _wide(6_144, "ppo", "Humanoid-v5", 4, 256, 256, 5, (256, 256), workers=True),
+    "humanoid_ppo": _wide(6_144, "ppo", "Humanoid-v5", 4, 256, 256, 5, (256, 256)),
     "dict_ppo": _wide(24_576, "ppo", "wide_envs:DictPendulum-v0", 8, 256, 256, 4, (64, 64), peers=(SB3,)),
     "image_ppo": _wide(3_072, "ppo", "wide_envs:Catch-v0", 8, 64, 128, 4, (), peers=(SB3,)),
     "one_env": _wide(12_288, "ppo", "Acrobot-v1", 1, 2048, 64, 10, (64, 64)),
-    "envs_1024": _wide(98_304, "ppo", "MountainCar-v0", 1024, 16, 4096, 2, (64, 64), workers=True),
+    "envs_1024": _wide(98_304, "ppo", "MountainCar-v0", 1024, 16, 4096, 2, (64, 64)),
     "width_32_batch_333": _wide(29_970, "ppo", "MountainCarContinuous-v0", 9, 111, 333, 4, (32, 32)),
     "width_1024": _wide(3_072, "ppo", "Acrobot-v1", 8, 64, 256, 4, (1024, 1024)),
 }

@@ -116,7 +116,7 @@ class Transition(NamedTuple):
 class TensorBatch(BatchedEnv, Protocol):
     """A single agent's envs that also step on tensors of the request's device, and then give no infos.
 
-    A sampler calls `advance` in place of `step` wherever it finds it, and counts `env_steps` for it.
+    A sampler calls `advance` in place of `step` where the class has it, and counts `env_steps` for it.
     """
 
     pure: bool
@@ -133,6 +133,10 @@ class EnvSource(Protocol):
     """The `env` plugin: `factory(config, maker)`, where `maker` is the factory given to `rltrain.train`, if any.
 
     It can add `spec`, the Gymnasium `EnvSpec` that rebuilds the very same env, which recordings then carry.
+
+    One whose simulators are costly adds `reserve(num_envs, kwargs)`, which opens the one that the next `make` takes and
+    returns its count, with `close()` and these: `num_envs`, if a request cannot choose the count; `only_one`, if all
+    requests get the same simulator; `device`, that of its tensors.
     """
 
     name: str

@@ -7,46 +7,26 @@ import envpool
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from sb3_peer import WORKLOADS, Clock
+from sb3_peer import WORKLOADS, Batched, Clock
 from stable_baselines3 import PPO
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+from stable_baselines3.common.vec_env import VecMonitor
 
 
-class Pool(VecEnv):
+class Pool(Batched):
     """SB3 wants an env that has ended to be reset in the same step. One call resets all of those."""
 
     def __init__(self, pool) -> None:
-        self.pool, actions = pool, pool.action_space
+        actions = pool.action_space
         if isinstance(actions, Box):
             actions = Box(actions.low.astype(np.float32), actions.high.astype(np.float32))
-        super().__init__(pool.num_envs, pool.observation_space, actions)
-
-    def reset(self):
-        return self.pool.reset()[0]
-
-    def step_async(self, actions) -> None:
-        self.actions = actions
+        super().__init__(pool, pool.observation_space, actions)
 
     def step_wait(self):
-        obs, rewards, terminated, truncated, _ = self.pool.step(self.actions)
-        done, infos = terminated | truncated, [{} for _ in range(self.num_envs)]
+        obs, rewards, done, infos = super().step_wait()
         if len(ended := np.flatnonzero(done)):
-            for env in ended:
-                infos[env] = {"terminal_observation": obs[env].copy(), "TimeLimit.truncated": truncated[env]}
-            first, info = self.pool.reset(ended)
+            first, info = self.batch.reset(ended)
             obs[info["env_id"]] = first
         return obs, rewards, done, infos
-
-    def get_attr(self, attr_name, indices=None):
-        return [getattr(self.pool, attr_name)] * self.num_envs
-
-    def env_is_wrapped(self, wrapper_class, indices=None):
-        return [False] * self.num_envs
-
-    def close(self) -> None:
-        self.pool.close()
-
-    set_attr = env_method = None  # a pool has no single envs, and PPO asks for none
 
 
 def main(workload: str, threads: str, steps: str, pool_threads: str) -> None:

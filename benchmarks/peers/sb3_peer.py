@@ -8,11 +8,13 @@ import json
 import sys
 import time
 
+import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 SMALL, WIDE = {"net_arch": [64, 64]}, {"net_arch": [256, 256]}
 WORKLOADS = {
@@ -54,6 +56,46 @@ class Clock(BaseCallback):
         return True
 
 
+class Batched(VecEnv):
+    """A vector env that spends a step on each reset. Left as it is, that step counts as one, which favours the peer."""
+
+    def __init__(self, batch, observation_space, action_space) -> None:
+        self.batch = batch
+        super().__init__(batch.num_envs, observation_space, action_space)
+
+    def reset(self):
+        return self.batch.reset()[0]
+
+    def step_async(self, actions) -> None:
+        self.actions = actions
+
+    def step_wait(self):
+        obs, rewards, terminated, truncated, _ = self.batch.step(self.actions)
+        done, infos = terminated | truncated, [{}] * self.num_envs
+        for env in np.flatnonzero(done):
+            infos[env] = {"terminal_observation": obs[env].copy(), "TimeLimit.truncated": truncated[env]}
+        return obs, rewards, done, infos
+
+    def get_attr(self, attr_name, indices=None):
+        return [getattr(self.batch, attr_name)] * self.num_envs
+
+    def env_is_wrapped(self, wrapper_class, indices=None):
+        return [False] * self.num_envs
+
+    def close(self) -> None:
+        self.batch.close()
+
+    set_attr = env_method = None  # there are no single envs, and PPO asks for none
+
+
+def make_envs(env_id: str, num_envs: int) -> VecEnv:
+    """The implementation that rltrain steps: CartPole has a native one."""
+    if env_id != "CartPole-v1" or num_envs < 4:
+        return make_vec_env(env_id, num_envs, seed=0)
+    (native := gym.make_vec(env_id, num_envs)).reset(seed=0)
+    return VecMonitor(Batched(native, native.single_observation_space, native.single_action_space))
+
+
 def from_shape(algorithm: str, env: str, num_envs: int, fragment: int, batch: int, passes: int, hidden: list) -> tuple:
     replay = {"train_freq": fragment, "gradient_steps": passes, "learning_starts": 100, "buffer_size": 100_000}
     settings = {"n_steps": fragment, "n_epochs": passes} if algorithm == "ppo" else replay
@@ -70,7 +112,7 @@ def from_shape(algorithm: str, env: str, num_envs: int, fragment: int, batch: in
 def main(workload: str, threads: str, steps: str, library: str = "stable_baselines3") -> None:
     torch.set_num_threads(int(threads))
     algorithm, env_id, num_envs, policy, settings = WORKLOADS.get(workload) or from_shape(**json.loads(workload))
-    env = make_vec_env(env_id, num_envs, seed=0)
+    env = make_envs(env_id, num_envs)
     shape = env.observation_space.shape
     kind = "MultiInputPolicy" if shape is None else "CnnPolicy" if len(shape) == 3 else "MlpPolicy"
     model = getattr(importlib.import_module(library), algorithm)(kind, env, policy_kwargs=policy, seed=0, **settings)

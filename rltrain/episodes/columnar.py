@@ -23,7 +23,8 @@ _CHUNK_FIELDS = ("lookback", "ids", "t_started", "terminated", "truncated", "age
 
 def concatenated_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`start, ..., start + count - 1` for each pair, end to end."""
-    return np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+    shifts = (starts - counts.cumsum() + counts).repeat(counts)
+    return np.arange(len(shifts)) + shifts
 
 
 def takes_tensors(method: Method) -> Method:
@@ -36,8 +37,14 @@ def takes_tensors(method: Method) -> Method:
     return method
 
 
+class _Remembering:
+    """A slot that is no field, so that it is neither copied nor saved."""
+
+    __slots__ = ("_step_rows",)
+
+
 @dataclass(slots=True, kw_only=True, eq=False, repr=False)
-class Episodes:
+class Episodes(_Remembering):
     """Chunks of episodes, back to back in flat columns.
 
     A chunk of n steps takes `lookback + n + 1` rows of every column. A row holds an observation, the action that
@@ -179,7 +186,11 @@ class Episodes:
     @property
     def step_rows(self) -> np.ndarray:
         """The rows that are steps: neither lookback nor a final observation."""
-        return concatenated_ranges(self.starts, self.lengths)
+        known = getattr(self, "_step_rows", None)  # an iteration asks several times
+        if known is None or known[0] is not self.offsets or known[1] is not self.lookback:
+            known = self.offsets, self.lookback, concatenated_ranges(self.starts, self.lengths)
+            object.__setattr__(self, "_step_rows", known)
+        return known[2].copy()
 
     @property
     def learning_rewards(self) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 import torch
 
 from rltrain.episodes.buffer import Batch
@@ -22,6 +23,9 @@ def minibatches(gathers: Mapping[str, Gather], count: int) -> Iterator[Batch]:
     for start in range(0, count, group):
         part = slice(start, start + group)
         block = {name: col[part] if rows is None else take(col, rows[part]) for name, (col, rows) in gathers.items()}
-        split = tree_map(lambda values: iter(torch.as_tensor(values).unbind()), block)
+        split = tree_map(
+            lambda values: iter((torch.from_numpy(values) if isinstance(values, np.ndarray) else values).unbind()),
+            block,
+        )
         for _ in range(min(group, count - start)):
             yield tree_map(next, split)

@@ -8,7 +8,7 @@ from rltrain.episodes.columnar import Episodes, concatenated_ranges
 def discounted_sums(values: np.ndarray, decays: np.ndarray) -> np.ndarray:
     """S[t] = values[t] + decays[t] * S[t + 1]. Each pass doubles the reach of the sums."""
     sums, decays, reach = values.copy(), decays.copy(), 1
-    while decays[:-reach].any():
+    while np.count_nonzero(decays[:-reach] != 0):
         sums[:-reach] += decays[:-reach] * sums[reach:]
         decays[:-reach] = decays[:-reach] * decays[reach:]
         reach *= 2
@@ -23,13 +23,14 @@ def running_returns(episodes: Episodes, gamma: float, carried: dict[str, float])
     rewards = episodes.learning_rewards[episodes.step_rows].astype(np.float64)
     returns = discounted_sums(rewards[::-1], gamma * (times[::-1] > 0))[::-1]
     powers = np.cumprod(np.full(lengths.max(), gamma))
-    ended, inherited = episodes.terminated | episodes.truncated, np.zeros(len(lengths))
+    ended, inherited, befores = episodes.terminated | episodes.truncated, np.zeros(len(lengths)), []
     linked = np.flatnonzero(~ended | (episodes.t_started > 0))
     agents = np.full(len(lengths), None) if episodes.agents is None else episodes.agents
     columns = episodes.ids, agents, episodes.t_started, ended, returns[lengths.cumsum() - 1], powers[lengths - 1]
-    for i, episode, agent, t, done, own, power in zip(linked, *(c[linked].tolist() for c in columns), strict=True):
+    for episode, agent, t, done, own, power in zip(*(c[linked].tolist() for c in columns), strict=True):
         key = f"{episode} {agent}"
-        inherited[i] = before = carried.pop(key, 0.0) * bool(t)
+        befores.append(before := carried.pop(key, 0.0) * (t > 0))
         if not done:
             carried[key] = own + power * before
+    inherited[linked] = befores
     return returns + np.repeat(inherited, lengths) * powers[times]

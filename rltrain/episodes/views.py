@@ -68,7 +68,7 @@ def _parse_shifts(shift: int | str | Sequence[int]) -> tuple[int, ...]:
 def take(column: Tree, rows: np.ndarray) -> Tree:
     """`column[rows]` as new arrays, with zeros (`{}` for infos) where a row is `ABSENT`."""
     absent = rows == ABSENT
-    any_absent = absent.any()
+    any_absent = np.count_nonzero(absent)
 
     def take_leaf(leaf: Any) -> Any:
         values = leaf.take(rows, axis=0) if isinstance(leaf, np.ndarray) else leaf[rows]

@@ -49,7 +49,11 @@ class Standardizer(Connector):
         return values if moments is None else moments.standardize(values, self.clip)
 
     def observe(self, **views: Tree) -> None:
-        tree_map(lambda moments, values: moments and moments.add(values), self.moments, views["obs"])
+        def add(moments: Moments | None, values: Tensor) -> None:
+            if moments is not None:
+                moments.add(values.numpy(force=True) if values.device.type == "cpu" else values)
+
+        tree_map(add, self.moments, views["obs"])
 
     def prime(self, **views: Tree) -> None:
         tree_map(lambda moments, values: moments and moments.prime(values), self.moments, views["obs"])
@@ -74,16 +78,15 @@ class RewardScaler(Connector):
     def scaled(self, rewards: Tensor, factor: Tensor) -> Tensor:
         return rewards * factor
 
-    def take(self, episodes: Episodes) -> Tensor:
-        returns = running_returns(episodes, self.gamma, self._open_returns)
-        self.moments.add(values := torch.as_tensor(returns, device=self.moments.mean.device))
-        return values
+    def take(self, episodes: Episodes) -> np.ndarray:
+        self.moments.add(returns := running_returns(episodes, self.gamma, self._open_returns))
+        return returns
 
     @takes_tensors
     def process(self, episodes: Episodes) -> None:
         self.take(episodes)
         if not self.replayed:
-            rewards = torch.tensor(episodes.learning_rewards)
+            rewards = torch.from_numpy(episodes.learning_rewards.copy())
             episodes.learning_rewards = self.scaled(rewards, self.factor().cpu()).numpy()
 
     def adjust_batch(self, batch: dict[str, Any]) -> None:
@@ -114,9 +117,9 @@ class BoundedReturns(RewardScaler):
     def factor(self) -> Tensor:
         return self.current
 
-    def take(self, episodes: Episodes) -> Tensor:
+    def take(self, episodes: Episodes) -> np.ndarray:
         returns = super().take(episodes)
-        self.largest.clamp_(min=returns.abs().max())
-        unit = max(self.moments.variance.item() ** 0.5, self.largest.item() / _LARGEST_RETURN)
+        self.largest.fill_(largest := max(self.largest.item(), np.abs(returns).max()))
+        unit = max(self.moments.variance.item() ** 0.5, largest / _LARGEST_RETURN)
         self.current.fill_(1 / unit if unit else 0)
         return returns

@@ -61,7 +61,7 @@ class Sampler:
         actors = {lane.actor.module: lane.actor for lane in self._lanes}  # each may hold a CUDA graph
         earlier = self._lanes[0].ticks if self._lanes and isinstance(self._lanes[0], TensorLane) else None
         self._lanes = [
-            (TensorLane if hasattr(self.envs, "advance") else Lane)(
+            (TensorLane if hasattr(type(self.envs), "advance") else Lane)(
                 policy := self._policies[name],
                 seats,
                 self._settings,

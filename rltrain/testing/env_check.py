@@ -89,8 +89,9 @@ class _Examination:
             name: build_policy(name, random, module.config, None, Problem(spaces=module.spaces), accelerator)
             for name, module in roster.modules.items()
         }
+        counts = _MOST_ENVS, self._config.value("runner.num_envs"), getattr(source, "num_envs", None)
         self._settings = SamplerSettings(
-            num_envs=min(self._config.value("runner.num_envs") or _MOST_ENVS, _MOST_ENVS),
+            num_envs=min(filter(None, counts)),
             horizon=config.value("runner.horizon"),
             soft_horizon=bool(config.value("runner.soft_horizon")),
             info_metrics=config.metrics.info,

@@ -226,3 +226,12 @@ def test_a_parameter_belongs_to_one_optimiser():
     Adam(layer.parameters(), lr=1)
     with pytest.raises(ValueError, match="two optimisers"):
         Adam(layer.parameters(), lr=1)
+
+
+def test_the_compiler_s_tanh_is_close_and_bounded():
+    from rltrain.accelerate.cpu_products import rational_tanh
+
+    sizes = torch.cat([torch.linspace(1e-9, 12, 2_000_001), torch.tensor([1e-30, 1e30, torch.inf])])
+    found = rational_tanh(values := torch.cat([sizes, -sizes]))
+    assert (found / values.double().tanh() - 1).abs().max() < 1e-6
+    assert found.abs().max() <= 1 and rational_tanh(torch.tensor(torch.nan)).isnan()

@@ -45,7 +45,8 @@ class LocalRunner:
 
     def start(self, policies: Mapping[str, PolicyModule], lineup: Lineup) -> None:
         accelerator = next(iter(policies.values())).accelerator
-        settings = replace(self.sampler_settings(), company=self._setup.company)
+        on_device = type(self).sample is LocalRunner.sample  # another `sample` may expect arrays
+        settings = replace(self.sampler_settings(), company=self._setup.company, on_device=on_device)
         self._sampler = Sampler(self._source, policies, lineup, settings, accelerator)
         self._sampler.reset(derive_seed(self._setup.config.seed, "runner"))
 

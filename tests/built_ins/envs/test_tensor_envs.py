@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 
 import gymnasium as gym
+import imageio.v3 as imageio
 import numpy as np
 import pytest
 import torch
@@ -227,6 +228,7 @@ def test_every_command_takes_a_tensor_env():
     workers = ["runner=subprocess", "runner.workers=2"]
     assert command(*env, *workers, *SMALL, "compile=false", "stop.env_steps=32", "hydra.run.dir=run") == 0
     assert command("eval", "run", "--episodes=2", "--video") == command("export", "run") == 0
+    assert len(list(imageio.imiter("run/video.mp4"))) == 5
     assert command("record", "run", "--episodes=3", "--output=data") == 0
     assert rltrain.read_dataset("data").returns().tolist() == [5, 5, 5]
 
