@@ -72,7 +72,6 @@ class BatchedEnv(Protocol):
 
     Games may have an attribute `unplayed`. Where evaluation has set it to a list, they append
     (game, env, agent, reward) for what an agent is paid before its first action, and for one that ends without any.
-    Envs that other cores could help to step have a true attribute `divisible`, and a small policy then acts on one.
     """
 
     env_steps: int

@@ -118,6 +118,10 @@ class Compiled:
         """A call with these same contiguous tensors every time, which spares most checks. It may reuse its result."""
         return functools.partial(self._new_variant(bound=True).call, arguments, leaves(arguments))
 
+    def loop(self) -> Callable[[int], None]:
+        """For a function with no arguments or result: makes so many calls in a row."""
+        return self._new_variant(bound=True).repeat
+
 
 def _describe(tree: Tree, inputs: list[Tensor], layout: list[Any]) -> None:
     named = isinstance(tree, dict)
@@ -154,6 +158,15 @@ class _Variant:
         if self._eager or (self._prepared and self._accelerator.starting):
             return self._function(*(arguments if self._on_cpu else self._on_device(arguments)))
         return self._record(arguments, inputs)
+
+    def repeat(self, times: int) -> None:
+        """A program changes no Python value, so once its guards have held, they hold until other code runs."""
+        for done in range(1, times + 1):
+            self.call((), [])
+            if (run := self._run) is not None:
+                for _ in range(done, times):
+                    run([])
+                return
 
     def _record(self, arguments: Tree, inputs: list[Tensor]) -> Tree:
         """An eager call. Where it can be compiled it is undone and made again, so that all calls round alike."""

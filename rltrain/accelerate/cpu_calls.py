@@ -41,22 +41,30 @@ def split(module: str, arguments: int) -> tuple[str, str]:
         raise ValueError(f"Inductor left some writes to its caller: {ast.unparse(returning)}")
     inputs = re.findall(r"arg\w+", ast.unparse(unpacking).partition("=")[0])
     lasting, slots = set(inputs[arguments:]), dict[str, int]()
-    once, always, entries = [f"[{', '.join(inputs[arguments:])}] = fixed"], [], list[str]()
+    once, always = [f"[{', '.join(inputs[arguments:])}] = fixed"], list[str]()
+    entries: list[list[str]] = []  # kernels that follow one another are one call
+    between: list[str] = []
     places, size = _lay_out(body)
     for node in body:
         value = getattr(node, "value", None)
         if isinstance(node, ast.Delete):
-            always += [f"del {name}" for name in map(ast.unparse, node.targets) if name not in lasting]
+            between += [f"del {name}" for name in map(ast.unparse, node.targets) if name not in (*lasting, *inputs)]
         elif isinstance(node, ast.Expr) and isinstance(value, ast.Call) and _callee(value) in kernels:
+            if between or not always:
+                entry = f"call{len(entries)}"
+                entries.append([])
+                once.append(f"{entry} = entry({entry!r})")
+                always += [*between, f"if failure := {entry}(table): raise RuntimeError(failure.decode())"]
+                between.clear()
             for argument in value.args:
                 if (text := ast.unparse(argument)) not in slots:
                     line = f"table[{slots.setdefault(text, len(slots))}] = {text}.data_ptr()"
-                    (once if _lasts(argument, lasting) else always).append(line)
+                    if _lasts(argument, lasting):
+                        once.append(line)
+                    else:
+                        always.insert(-1, line)
             addresses = ", ".join(f"Address{{table[{slots[ast.unparse(argument)]}]}}" for argument in value.args)
-            entry, space = f"call{len(entries)}", f"k{list(kernels).index(_callee(value))}"
-            entries.append(f"ENTRY {entry}(void** table) {{ TRY({space}::kernel({addresses})) }}")
-            once.append(f"{entry} = entry({entry!r})")
-            always.append(f"if failure := {entry}(table): raise RuntimeError(failure.decode())")
+            entries[-1].append(f"k{list(kernels).index(_callee(value))}::kernel({addresses})")
         elif isinstance(node, ast.Assign) and (name := ast.unparse(node.targets[0])) in places:
             lasting.add(name)
             once.append(ast.unparse(node).replace("empty_strided_cpu(", f"placed(memory[{places[name]}], "))
@@ -64,12 +72,13 @@ def split(module: str, arguments: int) -> tuple[str, str]:
             lasting.add(ast.unparse(node.targets[0]))
             once.append(ast.unparse(node))
         else:
-            always.append(ast.unparse(node).replace("torch.ops.rltrain.repeat.default(", "repeat("))
+            between.append(ast.unparse(node).replace("torch.ops.rltrain.repeat.default(", "repeat("))
     includes = dict.fromkeys(line for source in kernels.values() for line in _INCLUDE.findall(source))
     spaces = [_in_namespace(f"k{number}", source) for number, source in enumerate(kernels.values())]
-    call = "\n    ".join(["def call(arguments):", f"[{', '.join(inputs[:arguments])}] = arguments", *always])
+    call = "\n    ".join(["def call(arguments):", f"[{', '.join(inputs[:arguments])}] = arguments", *always, *between])
+    exports = [f"ENTRY call{i}(void** table) {{ TRY({'; '.join(calls)}) }}" for i, calls in enumerate(entries)]
     return (
-        "\n".join([HEADER, *includes, _PRELUDE, *spaces, *entries]),
+        "\n".join([HEADER, *includes, _PRELUDE, *spaces, *exports]),
         "\n".join([f"table, memory = (address * {len(slots)})(), torch.UntypedStorage({size})", *once, call]),
     )
 

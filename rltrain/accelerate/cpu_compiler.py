@@ -22,7 +22,7 @@ from torch._inductor.codegen.common import KernelTemplate
 from torch._inductor.graph import GraphLowering
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from rltrain.accelerate import cpu_cache, cpu_calls, cpu_products, programs
+from rltrain.accelerate import cpu_cache, cpu_calls, cpu_elementwise, cpu_products, programs
 from rltrain.accelerate.cpu_toolchain import Toolchain
 
 OPTIONS = {
@@ -75,7 +75,7 @@ def translate(job: dict[str, Any]) -> tuple[str, str]:
     products = cpu_products.Products(sum(job["source"].count(f"= torch.ops.{op}(") for op in cpu_products.PRODUCTS))
 
     def rewritten(*tensors: torch.Tensor) -> tuple[()]:
-        with products:
+        with products, cpu_elementwise.Elementwise():
             return program(*tensors)
 
     try:

@@ -13,17 +13,17 @@ from torch._inductor.virtualized import V
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from rltrain.accelerate.cpu_elementwise import dense
+
 aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
+
 
 _MOST_GENERATED = 48  # each generated product takes half a second to compile, and a memory model has hundreds
 _LARGEST_GENERATED = 2**26  # multiplications; above that oneDNN wins, unless each thread has a product of its own
 _LEAST_SHARED = 2**19  # multiplications; fewer take less time than waking a thread
 _COPY_COST = 25  # of moving one number to another layout, in multiplications
 _VECTOR = 16
-_HIDDEN = 32  # a narrower tanh may be squashing actions, whose gradient must vanish at the bounds
-_TANH_ABOVE = (1.43330205e-08, 2.12993821e-05, 0.00353707843, 0.134158594, 1.0)
-_TANH_BELOW = (8.17188682e-07, 0.000335377217, 0.0260344906, 0.467491856, 1.0)
 
 
 class Products(TorchFunctionMode):
@@ -41,8 +41,6 @@ class Products(TorchFunctionMode):
         if func is aten.scatter_add.default and _picks_one_of_few(*args):
             zeros, _, index, values = args  # the gradient of a chosen action's entry, which would be a call of its own
             return zeros + torch.where(index == torch.arange(zeros.shape[-1]), values, 0)
-        if func is aten.tanh.default and args[0].dtype == torch.float32 and args[0].shape[-1:] >= (_HIDDEN,):
-            return _dense(rational_tanh(args[0]))
         if func not in PRODUCTS or kwargs or args[0].dtype not in (torch.float32, torch.bfloat16):
             return func(*args, **(kwargs or {}))
         *bias, left, right = args
@@ -50,18 +48,6 @@ class Products(TorchFunctionMode):
             return func(*args)
         generates = self._generates and left.dtype == torch.float32
         return _product(left, right, *bias, generates=generates).contiguous()  # as the recorded views of it assume
-
-
-def rational_tanh(values: Tensor) -> Tensor:
-    """A minimax fit of tanh(x) / x by polynomials in x squared: within 1e-6, never past 1, and quicker than `exp`."""
-    values = values.clamp(-7.6, 7.6)
-    square = values * values
-    above, below = (_polynomial(terms, square) for terms in (_TANH_ABOVE, _TANH_BELOW))
-    return values * above / below
-
-
-def _polynomial(terms: tuple[float, ...], x: Tensor) -> Tensor:
-    return functools.reduce(lambda total, term: total * x + term, terms[2:], terms[0] * x + terms[1])
 
 
 def _picks_one_of_few(target: Tensor, axis: int, index: Tensor, values: Tensor) -> bool:
@@ -95,21 +81,16 @@ def _by_rows(matrix: Tensor) -> bool:
     return matrix.stride(-1) == 1 or matrix.shape[-1] == 1
 
 
-def _dense(matrix: Tensor) -> Tensor:
-    """Inductor would drop a plain `contiguous`, and read with a stride in the innermost loop."""
-    return torch.ops.prims.inductor_force_stride_order(matrix, matrix.contiguous().stride())
-
-
 def _as_loops(left: Tensor, right: Tensor) -> Tensor | None:
     """A thin product, as elementwise operations and sums that join those around them."""
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
     if inner <= 4:
-        right = _dense(right)
+        right = dense(right)
         return functools.reduce(torch.add, (left[..., i, None] * right[..., None, i, :] for i in range(inner)))
     if columns <= 4 and _by_rows(left):
-        return _dots(left, _dense(right.mT), -1)
+        return _dots(left, dense(right.mT), -1)
     if rows <= (8 if inner >= 512 else 4) and _by_rows(right.mT):  # a generated kernel would pad them to 16
-        return _dots(right.mT, _dense(left), -2)
+        return _dots(right.mT, dense(left), -2)
     if min(rows, columns) <= 4 and inner <= 256 and _by_rows(left.mT) and _by_rows(right):  # a thin layer's gradient
         return _dots(right.mT, left, -2) if rows <= columns else _dots(left, right.mT, -1)
     return None

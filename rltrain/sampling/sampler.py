@@ -49,7 +49,8 @@ class Sampler:
         modules = [policies[name] for name in self._seats]
         weights = sum(weight.numel() for module in modules for weight in module.parameters())
         self._acts_lightly = (
-            getattr(self.envs, "divisible", False)
+            getattr(self.envs, "pure", True)  # a simulator on tensors may want the threads itself
+            and settings.num_envs > 1
             and weights < min(_FEW_WEIGHTS, _LIGHT_ACTING / settings.num_envs)
             and not any(has_image(module.spaces.observation) for module in modules)
         )
@@ -81,11 +82,11 @@ class Sampler:
         """Step every env `ticks` times."""
         lanes, envs, steps_before = self._lanes, self.envs, self.envs.env_steps
         self._whole = False
-        if isinstance(lanes[0], TensorLane):
-            lanes[0].sample(ticks)
-            envs.env_steps += ticks * self._settings.num_envs
-        else:
-            with self._acting_threads(ticks):
+        with self._acting_threads(ticks):
+            if isinstance(lanes[0], TensorLane):
+                lanes[0].sample(ticks)
+                envs.env_steps += ticks * self._settings.num_envs
+            else:
                 for _ in range(ticks):
                     for arrivals in envs.step([lane.act() for lane in lanes]):
                         lanes[arrivals.group].receive(arrivals)
@@ -99,7 +100,7 @@ class Sampler:
 
     @contextlib.contextmanager
     def _acting_threads(self, ticks: int) -> Iterator[None]:
-        """Threads spin between their turns, on cores that the envs could use. Timing has no say in this choice."""
+        """Light work gains nothing from threads, which spin on cores that envs could use. Timing has no say here."""
         threads = torch.get_num_threads()
         with contextlib.ExitStack() as stack:
             if self._acts_lightly and threads > 1 and ticks >= _FEWEST_TICKS:

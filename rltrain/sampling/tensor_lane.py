@@ -41,11 +41,13 @@ class Ticks:
         self._tick.zero_()
         compiled = self._accelerator.compile
         if compiled not in self._calls:
-            self._calls[compiled] = self._accelerator(self._whole_tick if self._envs.pure else self._act).bind()
+            accelerate = self._accelerator
+            self._calls[compiled] = (
+                accelerate(self._whole_tick).loop() if self._envs.pure else accelerate(self._act).bind()
+            )
         call = self._calls[compiled]
         if self._envs.pure:
-            for _ in range(ticks):
-                call()
+            call(ticks)
         else:
             for noise_now in self._noise["env"][:ticks]:
                 self._note(self._envs.advance(tree_map(Tensor.clone, call()), noise_now))  # an env may keep its action
@@ -58,7 +60,7 @@ class Ticks:
         logs = module.outputs, (obs, module.columns["rewards"], flags, flags, obs)
         self._outputs, self._steps = blank_rows(self._accelerator.tensors(logs), ticks, rows)
         self._noise = self._accelerator.tensors(tree_map(np.zeros_like, noise))
-        self._capacity, self._calls = ticks, dict[bool, Callable[[], Tree]]()
+        self._capacity, self._calls = ticks, dict[bool, Callable[..., Tree]]()
 
     def _whole_tick(self) -> tuple[()]:
         with torch.no_grad():

@@ -229,7 +229,7 @@ def test_a_parameter_belongs_to_one_optimiser():
 
 
 def test_the_compiler_s_tanh_is_close_and_bounded():
-    from rltrain.accelerate.cpu_products import rational_tanh
+    from rltrain.accelerate.cpu_elementwise import rational_tanh
 
     sizes = torch.cat([torch.linspace(1e-9, 12, 2_000_001), torch.tensor([1e-30, 1e30, torch.inf])])
     found = rational_tanh(values := torch.cat([sizes, -sizes]))

@@ -35,7 +35,7 @@ class LoopingEnv:
         seed_bits: int = 31,
     ) -> None:
         self.envs, self.env_steps, self._snapshots = envs, 0, snapshot.Snapshots(envs, sibling)
-        count, self.divisible = len(envs), len(envs) > 1
+        count = len(envs)
         self._space, self._horizon, self._seed_bits = envs[0].observation_space, horizon, seed_bits
         self._lengths, self._rows = np.zeros(count, np.int64), range(count)
         # Where each open episode began (a seed, or a generator's state), and the actions since.

@@ -166,7 +166,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train, overrides):
     assert resumed.metrics.get("episode_return_mean") == whole.metrics.get("episode_return_mean")
 
 
-def test_the_compiled_tick_equals_the_eager_one_and_follows_a_curriculum():
+def test_the_compiled_tick_equals_the_eager_one_and_follows_a_curriculum(warnings):
     samplers = [
         sampler_for(*policy_and_source(accelerator=rltrain.Accelerator(compile=compile, strict=True)), num_envs=3)
         for compile in (True, False)
@@ -177,6 +177,7 @@ def test_the_compiled_tick_equals_the_eager_one_and_follows_a_curriculum():
         np.testing.assert_equal(found, expected)
         for sampler in samplers:
             sampler.envs.env.table["pay"] *= 2
+    assert warnings == []
 
 
 @pytest.mark.parametrize(
