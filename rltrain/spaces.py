@@ -14,7 +14,9 @@ from rltrain.errors import UserError
 from rltrain.trees import Tree, leaves, leaves_like, tree_map
 
 __all__ = [
+    "ACHIEVED",
     "CENTRAL",
+    "DESIRED",
     "MASK",
     "Flatten",
     "Spaces",
@@ -39,6 +41,8 @@ __all__ = [
 MASK = "action_mask"
 CENTRAL = "central_state"
 """An entry of an observation that only critics see."""
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+"""The entries of a goal env's observation, in Gymnasium's convention."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ FRESH = "epochs over fresh steps"
 REPLAY = "replay"
 SEQUENCES = "sequences"
 ENV = "an env to step"
+TEAMS = "the steps of whole teams"
 
 
 @hookimpl
@@ -21,15 +22,51 @@ def rltrain_register(register: Register) -> None:
     add("algorithm", "dqn", "dqn", "DQN", "DQNConfig", actions=["Discrete"], usual=dqn, **off_policy)
     sac = layers | {"runner.fragment_length": 8, "stop.default_steps": 20_000}
     add("algorithm", "sac", "sac", "SAC", "SACConfig", actions=["bounded Box", "Discrete"], usual=sac, **off_policy)
+    add("algorithm", "xqc", "xqc", "XQC", "XQCConfig", actions=["bounded Box"], usual=sac, **off_policy)
+    normed = {"model.activation": "relu", "model.layer_norm": True}
+    rainbow = {key: value for key, value in dqn.items() if key != "model.hidden"}
+    add(
+        "algorithm",
+        "rainbow",
+        "rainbow",
+        "Rainbow",
+        "RainbowConfig",
+        actions=["Discrete"],
+        usual=rainbow,
+        needs=[REPLAY],
+        brings={"buffer": "prioritized"},
+    )
+    pqn = normed | {"runner.num_envs": 16, "runner.fragment_length": 32, "stop.default_steps": 200_000}
+    add("algorithm", "pqn", "pqn", "PQN", "PQNConfig", actions=["Discrete"], usual=pqn, needs=[FRESH, ENV])
+    qmix = layers | {"runner.num_envs": 8, "runner.fragment_length": 16, "buffer.n_step": 3}
+    add(
+        "algorithm",
+        "qmix",
+        "qmix",
+        "QMIX",
+        "QMIXConfig",
+        actions=["Discrete"],
+        usual=qmix,
+        needs=[REPLAY, TEAMS],
+        brings={"buffer": "team"},
+    )
     add("algorithm", "random", "random", "Random", "RandomConfig")
 
     add("buffer", "rollout", "rollout", "RolloutBuffer", gives=[FRESH, SEQUENCES])
-    for name in ("uniform", "prioritized", "reservoir", "mixin"):
+    for name in ("uniform", "prioritized", "reservoir", "mixin", "hindsight"):
         needs = [ENV] if name == "mixin" else []
         gives = [REPLAY] if name == "reservoir" else [REPLAY, SEQUENCES]
         add(
             "buffer", name, name, f"{name.title()}Buffer.from_config", f"{name.title()}Config", gives=gives, needs=needs
         )
+    teams = [REPLAY, SEQUENCES, TEAMS]
+    register(
+        "buffer",
+        "team",
+        f"{__name__}.buffers.team:TeamBuffer.from_config",
+        f"{__name__}.buffers.prioritized:MaybePrioritizedConfig",
+        gives=teams,
+    )
 
     add("runner", "local", "local", "LocalRunner", "LocalConfig", gives=[ENV])
     add("runner", "subprocess", "subprocess", "SubprocessRunner", "SubprocessConfig", gives=[ENV])
@@ -61,6 +98,7 @@ def rltrain_register(register: Register) -> None:
     add("connector", "clip_reward", "clip_reward", "ClipReward", "ClipRewardConfig")
     add("connector", "frame_stack", "frame_stack", "FrameStack", "FrameStackConfig")
     add("connector", "prev_action_reward", "prev_action_reward", "PrevActionReward", "PrevActionRewardConfig")
+    add("connector", "rnd", "rnd", "RND", "RNDConfig", needs=[ENV])
 
     add("callback", "stop_on_plateau", "stop_on_plateau", "StopOnPlateau", "StopOnPlateauConfig")
     add("callback", "keep_policy", "keep_policy", "KeepPolicy", "KeepPolicyConfig")

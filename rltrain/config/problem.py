@@ -28,3 +28,5 @@ class Problem:
     seq_len: int | None = None
     """Of a model with memory."""
     data: DataSize | None = None
+    agents: int = 1
+    """How many the env has, or how many share a policy that has settings of its own."""

@@ -1,6 +1,6 @@
 """What a buffer is, and what a learner asks of it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -43,6 +43,12 @@ class BatchSpec:
     """Room that a dataset needs. A buffer that loses any of its steps is refused."""
     hyperparameter: Callable[..., Any] = lambda name, value, *_, **__: value
     """As an algorithm's `setup.hyperparameter`; read the result with `float`. Outside a run it stays as it is."""
+    agents: Sequence[Any] = (None,)
+    """Those that share the policy."""
+    open_env: Callable[[], Any] | None = None
+    """Makes one more env, whose methods `call(name, ...)[0]` reaches. The buffer must `close` it."""
+    expect_return: Callable[[float], None] = lambda size: None
+    """For a buffer that changes rewards: tells the run's scaling of a return that the env's own may never reach."""
 
 
 class Buffer(Stateful, Protocol):

@@ -11,7 +11,7 @@ from rltrain.accelerate.recording import Untraceable, record
 from rltrain.episodes.views import PRESENT, follows_observations
 from rltrain.policy.connectors import zero_unless
 from rltrain.policy.module import PolicyModule
-from rltrain.policy.noise import Noise
+from rltrain.policy.noise import ColoredNoise, Noise
 from rltrain.policy.pipeline import select
 from rltrain.trees import Tree, assign, blank_rows, leaves, tree_map
 
@@ -111,7 +111,12 @@ class Actor:
         """As new, but for what has been compiled."""
         tree_map(lambda values: values.fill(0), self.inputs)
         tree_map(torch.Tensor.zero_, self._history)
-        self.noise = None if rng is None else Noise(self.inputs["noise"], rng, self.module.algorithm.noise_hold)
+        self.noise: Noise | None = None
+        if rng is not None:
+            values, color = self.inputs["noise"], self.module.algorithm.noise_color
+            self.noise = (
+                ColoredNoise(values, rng, color) if color else Noise(values, rng, self.module.algorithm.noise_hold)
+            )
 
     def __call__(self) -> dict[str, Tree]:
         """The algorithm's outputs, and `env_actions`. The next call may overwrite them."""

@@ -1,6 +1,6 @@
 """What an algorithm is, and what it is given to build itself from."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class Algorithm(nn.Module):
     """How many uniform numbers `act` needs for each row."""
     noise_hold: Tensor | None = None
     """The most steps for which a row keeps its noise, which makes exploration persistent. See `setup.noise_hold`."""
+    noise_color: float = 0.0
+    """Makes the noise smooth in time, in place of holding it: its power goes as 1 / frequency ** noise_color."""
     updates_per_step: float = 1.0
     """Roughly, for each step sampled. `compile=auto` estimates the length of the run from it."""
     rows_per_step: int = 1
@@ -80,10 +82,12 @@ class AlgorithmSetup:
         seed: int,
     ) -> None:
         self._model, self._batches, self._accelerator = model, batches, accelerator
-        self._modes, self._bf16 = modes, bf16
+        self._modes, self._bf16, self._scaler = modes, bf16, pipeline.scaler
         self.observation_space = pipeline.observation_space
         self.action_space = pipeline.action_map.policy_space
         """The policy's actions: choices count from 0, and bounded dimensions span [-1, 1]."""
+        self.seq_len = model.seq_len
+        """With memory, a loss's rows are sequences of this length, end to end."""
         self.hyperparameter = hyperparameters.add
         self.rng = np.random.default_rng(seed)
         self.metrics = Means()
@@ -93,23 +97,31 @@ class AlgorithmSetup:
         self.encoders: list[Encoder] = []
         self.steps: list[FusedStep] = []
 
-    def encoder(self, name: str, *, central: bool = False) -> Encoder:
+    def encoder(self, name: str, *, central: bool = False, memory: bool = True) -> Encoder:
         """A new encoder, whose memory is stored under this name. Only a `central` one sees a game's whole state."""
         if any(encoder.name == name for encoder in self.encoders):
             raise ValueError(f"There are two encoders named '{name}'. Rename one.")
         space = self.observation_space if central else without_central(self.observation_space)
-        self.encoders.append(Encoder(name, self._model, space, bf16=self._bf16))
-        if (memory := self.encoders[-1].memory) is not None:
-            self._batches.add_memory(name, memory)
+        self.encoders.append(Encoder(name, self._model, space, bf16=self._bf16, memory=memory))
+        if (layer := self.encoders[-1].memory) is not None:
+            self._batches.add_memory(name, layer)
         return self.encoders[-1]
 
-    def head(self, inputs: int, outputs: int, *, gain: float | None = None) -> Head:
+    def head(self, inputs: int, outputs: int | None, *, gain: float | None = None) -> Head:
+        """Without `outputs`, the hidden layers alone."""
         return Head(self._model, inputs, outputs, gain=gain, bf16=self._bf16)
 
     def network(self, name: str, outputs: int, *, gain: float | None = None) -> nn.Sequential:
         """An encoder with a head: from `Observations` to [rows, outputs]."""
         encoder = self.encoder(name)
         return nn.Sequential(encoder, self.head(encoder.width, outputs, gain=gain))
+
+    def bound_returns(self) -> float | None:
+        """Scale rewards to keep values within the size that this returns. `None` if the user sets their units."""
+        if self._scaler is None:
+            return None
+        self._scaler.bootstraps = True
+        return self._scaler.limit
 
     def noise(self, batch: Batch, *shape: int) -> Tensor:
         """Standard normal noise for a loss, [rows, *shape]. Put it in the batch: a compiled step draws nothing."""
@@ -121,16 +133,22 @@ class AlgorithmSetup:
 
     def fuse(self, *phases: Phase) -> FusedStep:
         """One compiled update. Its losses get flat rows, with `obs` and `next_obs` as `Observations` and a `mask`."""
-        step = FusedStep(
-            phases,
-            self._accelerator,
-            prepare=self._batches.prepare,
-            finish_priority=self._batches.priority,
-            training=self._modes.learning,
-            before=self._modes.rest,
-        )
-        self.steps.append(step)
-        return step
+        return self._add_step(phases, prepare=self._batches.prepare, finish_priority=self._batches.priority)
+
+    def fuse_on_rows(self, batch_size: int, *phases: Phase) -> Callable[[Episodes, np.ndarray], None]:
+        """Updates on given rows of fresh chunks, with no buffer. A batch has only `obs`, filled up with repeats."""
+        step = self._add_step(phases, prepare=lambda raw: {"obs": self._batches.observations(raw)})
+
+        def learn(episodes: Episodes, rows: np.ndarray) -> None:
+            for raw in self._batches.at(episodes, np.resize(rows, (-(-len(rows) // batch_size), batch_size))):
+                step(raw)
+
+        return learn
+
+    def _add_step(self, phases: Sequence[Phase], **hooks: Any) -> FusedStep:
+        modes = self._modes
+        self.steps.append(FusedStep(phases, self._accelerator, training=modes.learning, before=modes.rest, **hooks))
+        return self.steps[-1]
 
     def on_rows(
         self, function: Callable[[Observations], Tensor], *, last_only: bool = False

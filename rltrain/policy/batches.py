@@ -1,6 +1,6 @@
 """From a buffer's raw batch to what a loss sees. This is tensor code, compiled with the loss."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -56,6 +56,11 @@ class Batches:
         per_step = zero_unless(mask > 0, per_step.view_as(mask))
         return 0.9 * per_step.amax(1) + 0.1 * per_step.sum(1) / mask.sum(1).clamp(min=1)
 
+    def at(self, episodes: Episodes, blocks: np.ndarray) -> Iterator[Batch]:
+        """What `observations` needs, for each block of rows."""
+        views = self._pipeline.views | self.state_views
+        return minibatches({name: episodes.locate(view, blocks) for name, view in views.items()}, len(blocks))
+
     def on_rows(self, function: Callable[[Observations], Tensor], last_only: bool) -> Callable[[Episodes], np.ndarray]:
         compiled = self._accelerator(torch.no_grad()(lambda raw: function(self.observations(raw))))
 
@@ -63,9 +68,7 @@ class Batches:
             rows = episodes.last_rows if last_only else concatenated_ranges(episodes.starts, episodes.lengths + 1)
             size = 16 if last_only else min(max(self._batch_size, 256), 1024)
             blocks = np.pad(rows, (0, -len(rows) % size), constant_values=ABSENT).reshape(-1, size)
-            views = self._pipeline.views | self.state_views
-            gathers = {name: episodes.locate(view, blocks) for name, view in views.items()}
-            results = [compiled(raw) for raw in minibatches(gathers, len(blocks))]
+            results = [compiled(raw) for raw in self.at(episodes, blocks)]
             values = torch.cat(results).numpy(force=True)[: len(rows)]
             column = blank_rows(values, episodes.offsets[-1])
             column[rows] = values

@@ -41,6 +41,9 @@ class Connector(nn.Module):
         self.config = config
         self.observation_space = setup.observation_space
 
+    def attach(self, setup: Any) -> None:
+        """Build what a connector needs to learn, from the `AlgorithmSetup`, once the algorithm has been built."""
+
     def forward(self, **views: Tree) -> Tree:
         """The new observations, from a batch of each view. Set `observation_space` if it changes."""
         return views["obs"]

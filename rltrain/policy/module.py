@@ -84,6 +84,8 @@ class PolicyModule(nn.Module):
                 seed=derive_seed(config.seed, name, "algorithm"),
             )
             self.algorithm: Algorithm = config.algorithm.build(self.setup)
+            for connector in self.pipeline.connectors:
+                connector.attach(self.setup)
         self.modes.adopt(self.algorithm)
         with self.modes.unheard():
             self.eval()
@@ -118,7 +120,7 @@ class PolicyModule(nn.Module):
             outputs = self.algorithm.act(obs, noise)
         if obs.sequences is not None:
             for encoder in self.setup.encoders:
-                if encoder.name not in obs.sequences.states:
+                if encoder.memory is not None and encoder.name not in obs.sequences.states:
                     encoder(obs)
             outputs |= {f"state.{name}": state for name, state in obs.sequences.states.items()}
         return outputs

@@ -94,17 +94,19 @@ def _precision(bf16: bool, like: nn.Module) -> contextlib.AbstractContextManager
 class Encoder(nn.Module):
     """From `Observations` to features, [rows, width]."""
 
-    def __init__(self, name: str, model: Model, space: Space, *, bf16: bool = False) -> None:
+    def __init__(self, name: str, model: Model, space: Space, *, bf16: bool = False, memory: bool = True) -> None:
         super().__init__()
         self.name, self.bf16 = name, bf16
         self.features = model.features(space)
-        self.memory = model.memory(_width(self.features))
+        self.memory = model.memory(_width(self.features)) if memory else None
         self.width = _width(self.features if self.memory is None else self.memory)
 
     def forward(self, obs: Observations) -> Tensor:
         sequences = obs.sequences
-        if sequences is None or self.memory is None:
+        if sequences is None:
             return self._encode(obs.values)
+        if self.memory is None:
+            return sequences.pick(self._encode(obs.values).unflatten(0, (-1, sequences.length)))
 
         def features(part: slice) -> Tensor:
             values = tree_map(lambda v: v.unflatten(0, (-1, sequences.length))[:, part].flatten(0, 1), obs.values)
@@ -126,13 +128,16 @@ class Encoder(nn.Module):
 
 
 class Head(nn.Module):
-    """The model's hidden layers and a linear output. A `gain` makes that output orthogonal, at that scale."""
+    """The model's hidden layers and a linear output, if any. A `gain` makes that output orthogonal, at that scale."""
 
-    def __init__(self, model: Model, inputs: int, outputs: int, *, gain: float | None = None, bf16: bool = False):
+    def __init__(
+        self, model: Model, inputs: int, outputs: int | None, *, gain: float | None = None, bf16: bool = False
+    ):
         super().__init__()
         self.bf16 = bf16
         self.hidden = model.hidden(inputs)
-        self.output = nn.Linear(_width(self.hidden), outputs)
+        self.width = _width(self.hidden) if outputs is None else outputs
+        self.output: Any = nn.Identity() if outputs is None else nn.Linear(_width(self.hidden), outputs)
         if gain is not None:
             nn.init.orthogonal_(self.output.weight, gain)
             nn.init.zeros_(self.output.bias)

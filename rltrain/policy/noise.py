@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -28,13 +29,16 @@ class Noise:
 
     def draw_many(self, ticks: int) -> np.ndarray:
         """Ahead of the steps, so held numbers may outlast an episode."""
-        if self._longest is None or self._longest.item() < 2:
+        if self._is_white():
             return self._rng.random((ticks, *self._values.shape), np.float32)
         drawn = np.empty((ticks, *self._values.shape), np.float32)
         for values in drawn:
             self.draw()
             values[:] = self._values
         return drawn
+
+    def _is_white(self) -> bool:
+        return self._longest is None or self._longest.item() < 2
 
     def renew(self, rows: np.ndarray) -> None:
         """A new episode gets new noise. `rows` is a mask of the leading ones."""
@@ -49,3 +53,37 @@ class Noise:
         self._rng.bit_generator.state = state["rng"]
         if self._longest is not None:
             self._values[:], self._left[:] = state["values"], state["left"]
+
+
+class ColoredNoise(Noise):
+    """Uniform numbers that drift, with a spectrum of 1 / frequency ** color; pink at 1, as in Eberhard et al. 2023.
+
+    They come from a sum of Gaussian AR(1) processes, with memories of 0 to 256 steps.
+    """
+
+    def __init__(self, values: np.ndarray, rng: np.random.Generator, color: float) -> None:
+        super().__init__(values, rng, None)
+        spans = 4.0 ** np.arange(-1, 5).reshape(-1, 1, 1)
+        shares = spans ** (color - 1)
+        self._spreads, self._kept = np.sqrt(shares / shares.sum()), np.exp(-1 / spans)
+        self._parts, self._fresh = np.zeros((len(spans), *values.shape)), np.ones((len(values), 1), bool)
+
+    def draw(self) -> None:
+        kept = self._kept * ~self._fresh
+        self._parts = kept * self._parts + np.sqrt(1 - kept**2) * self._rng.standard_normal(self._parts.shape)
+        self._fresh[:] = False
+        uniform = torch.special.ndtr(torch.from_numpy((self._spreads * self._parts).sum(0)))
+        self._values[:] = uniform.numpy().clip(max=1 - 2.0**-24)
+
+    def _is_white(self) -> bool:
+        return False
+
+    def renew(self, rows: np.ndarray) -> None:
+        self._fresh[: len(rows)][rows] = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"parts": self._parts, "fresh": self._fresh.copy()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._parts, self._fresh[:] = state["parts"], state["fresh"]

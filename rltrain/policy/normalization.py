@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from rltrain.episodes.columnar import Episodes, takes_tensors
 from rltrain.episodes.returns import running_returns
 from rltrain.policy.connectors import Connector, ConnectorSetup
-from rltrain.spaces import has_channels_last, is_image, map_space, space_tree
+from rltrain.spaces import ACHIEVED, DESIRED, has_channels_last, is_image, map_space, space_tree
 from rltrain.support.moments import Moments
 from rltrain.trees import Tree, leaves, tree_map
-
-_LARGEST_RETURN = 10.0
 
 
 class Standardizer(Connector):
     """Standardises the entries of each Box. Until it has statistics it gives zeros, as they alone have no units."""
+
+    pools_goals = True
+    """A goal that is desired and one that is achieved then stay comparable, even if the first never varies."""
 
     def __init__(self, config: Any, setup: ConnectorSetup, *, clip: float = 10.0, eps: float = 0.0) -> None:
         super().__init__(config, setup)
@@ -29,6 +30,11 @@ class Standardizer(Connector):
 
         structure = space_tree(setup.observation_space)
         self.moments = tree_map(lambda leaf: None if (s := shape_of(leaf)) is None else Moments(s, eps), structure)
+        goals = [self.moments.get(key) for key in (ACHIEVED, DESIRED)] if isinstance(self.moments, dict) else [None]
+        if self.pools_goals and all(
+            isinstance(goal, Moments) and goal.mean.shape == goals[0].mean.shape for goal in goals
+        ):
+            self.moments[DESIRED] = self.moments[ACHIEVED]
         self.parts = nn.ModuleList(filter(None, leaves(self.moments)))
         self.observation_space = map_space(
             lambda leaf: leaf if shape_of(leaf) is None else Box(-clip, clip, leaf.shape), setup.observation_space
@@ -92,7 +98,7 @@ class RewardScaler(Connector):
     def adjust_batch(self, batch: dict[str, Any]) -> None:
         factor = self.factor()
         if self._reports_in_env_units:
-            batch["reward_unit"] = torch.where(factor > 0, 1 / factor, 0)
+            batch["reward_unit"] = batch["reward_unit"] * torch.where(factor > 0, 1 / factor, 0)
         if self.replayed:
             batch["rewards"] = self.scaled(batch["rewards"], factor)
 
@@ -106,6 +112,9 @@ class RewardScaler(Connector):
 class BoundedReturns(RewardScaler):
     """Gives returns a spread of 1, or less where they would otherwise pass 10: as if they are rare, or never vary."""
 
+    limit = 10.0
+    bootstraps = False
+    """Whether the limit must also hold for values, which reach past a time limit."""
     largest: Tensor
     current: Tensor
 
@@ -119,7 +128,14 @@ class BoundedReturns(RewardScaler):
 
     def take(self, episodes: Episodes) -> np.ndarray:
         returns = super().take(episodes)
-        self.largest.fill_(largest := max(self.largest.item(), np.abs(returns).max()))
-        unit = max(self.moments.variance.item() ** 0.5, largest / _LARGEST_RETURN)
-        self.current.fill_(1 / unit if unit else 0)
+        self.expect(np.abs(returns).max())
+        if self.bootstraps and self.gamma < 1 and (cut := episodes.truncated & (episodes.lengths > 0)).any():
+            steps = (episodes.t_started + episodes.lengths)[cut]
+            self.expect(np.abs(returns[episodes.lengths.cumsum()[cut] - 1] / (1 - self.gamma**steps)).max())
         return returns
+
+    def expect(self, size: float) -> None:
+        """Keep a return of this size within the limit too."""
+        self.largest.fill_(largest := max(self.largest.item(), abs(size)))
+        unit = max(self.moments.variance.item() ** 0.5, largest / self.limit)
+        self.current.fill_(1 / unit if unit else 0)

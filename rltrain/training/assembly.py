@@ -88,7 +88,12 @@ def assemble(
         for name, agent in {name: agent for agent, name in roster.policy_of.items() if name in roster.trained}.items():
             saved.initialize(roster.modules[name], saved.policy_for(agent))
     check_memory(roster.modules.values(), runner.steps_per_action * (getattr(runner, "fragment_length", None) or 0))
-    learners = {name: Learner(roster.modules[name], runner) for name in roster.trained}
+    learners = {
+        name: Learner(
+            roster.modules[name], runner, source if None in roster.policy_of else None, roster.agents_of(name)
+        )
+        for name in roster.trained
+    }
     for learner in learners.values():
         stack.callback(learner.buffer.close)
 
@@ -136,6 +141,7 @@ def problem_of(
         env_steps=Budget.of(config.stop, online=True).env_steps,
         seq_len=config.model.build().seq_len,
         data=data,
+        agents=len(agents),
     )
 
 

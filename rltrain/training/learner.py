@@ -1,7 +1,8 @@
 """A policy that is being trained, with its buffer."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +11,19 @@ from rltrain.episodes.buffer import Batch, Buffer
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError
 from rltrain.policy.module import PolicyModule
-from rltrain.protocols import Runner
+from rltrain.protocols import Agent, EnvRequest, EnvSource, Runner
 from rltrain.training.statistics import Statistics
 from rltrain.trees import as_arrays, tree_map
 
 
 class Learner:
-    def __init__(self, module: PolicyModule, runner: Runner | None = None) -> None:
+    def __init__(
+        self,
+        module: PolicyModule,
+        runner: Runner | None = None,
+        env: EnvSource | None = None,
+        agents: Sequence[Agent] = (None,),
+    ) -> None:
         self.module = module
         online, data = runner is None or runner.steps_per_action > 0, getattr(runner, "data", None)
         spec = dataclasses.replace(
@@ -25,7 +32,11 @@ class Learner:
             # Fresh steps push the oldest out, so leave room for as many again.
             least_capacity=data.steps * (1 + online) if data else 0,
             hyperparameter=module.hyperparameters.add_for_buffer,
+            agents=agents,
+            open_env=None if env is None else functools.partial(env.make, EnvRequest(num_envs=1)),
         )
+        if module.pipeline.scaler is not None:
+            spec = dataclasses.replace(spec, expect_return=module.pipeline.scaler.expect)
         self.buffer: Buffer = module.config.buffer.build(spec)
         self.updates = 0
         self._statistics = Statistics(module)

@@ -33,6 +33,9 @@ class Roster:
     def lineup(self) -> Lineup:
         return Lineup([self.policy_of])
 
+    def agents_of(self, policy: str) -> list[Agent]:
+        return [agent for agent, name in self.policy_of.items() if name == policy]
+
 
 def build_roster(
     config: Config,
@@ -61,7 +64,7 @@ def build_roster(
         if name in stored.get("policies", ()) and (entry.algorithm or entry.overrides or entry.load):
             modules[name] = PolicyModule(name, _as_stored(stored, name, config), agents[first], accelerator)
         else:
-            own_problem = dataclasses.replace(problem, spaces=agents[first])
+            own_problem = dataclasses.replace(problem, spaces=agents[first], agents=1 + len(others))
             modules[name] = build_policy(name, entry, config, first, own_problem, accelerator)
         if modules[name].algorithm.learns and not (bool(entry.load) if entry.frozen is None else entry.frozen):
             check_needs(modules[name].config)

@@ -13,15 +13,21 @@ USUAL = {"algorithm": REPLAY, "buffer": [], "connector": PPO, "model": PPO, "run
 BUILT_IN = [
     ("algorithm", "ppo", PPO),
     *(("algorithm", name, REPLAY) for name in ("dqn", "sac", "cql", "iql", "bc", "td3")),
+    ("algorithm", "xqc", [*REPLAY, "algorithm.critic_hidden=[8]", "algorithm.atoms=5"]),
+    ("algorithm", "rainbow", [*REPLAY, "algorithm.width=8", "algorithm.atoms=5"]),
+    ("algorithm", "pqn", PPO),
+    ("algorithm", "qmix", REPLAY),
+    ("algorithm", "ppo", [*PPO, "algorithm.noise_color=1"]),
+    ("algorithm", "dqn", [*REPLAY, "connector=[rnd]"]),
     ("buffer", "rollout", []),
     *(
         ("buffer", name, overrides)
-        for name in ("uniform", "prioritized", "reservoir", "mixin")
+        for name in ("uniform", "prioritized", "reservoir", "mixin", "team")
         for overrides in ([], ["buffer.capacity=20", "buffer.n_step=3"])
     ),
     *(
         ("connector", name, PPO)
-        for name in ("normalize_obs", "normalize_reward", "clip_reward", "frame_stack", "prev_action_reward")
+        for name in ("normalize_obs", "normalize_reward", "clip_reward", "frame_stack", "prev_action_reward", "rnd")
     ),
     ("model", "mlp", PPO),
     ("model", "cnn", [*PPO, f"env.id={PARTS}:Picture", "model.channels=[2]"]),

@@ -1,13 +1,15 @@
 """Networks that value actions, and their TD losses."""
 
 import math
+from typing import Any
 
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Discrete, flatdim
 from torch import Tensor, nn
 
-from rltrain import AlgorithmSetup, Batch, Ensemble, Loss, Observations, Target, masked_mean
+from rltrain import AlgorithmSetup, Batch, Ensemble, Loss, Observations, Problem, masked_mean
 from rltrain.distributions import masked
+from rltrain.spaces import has_image
 from rltrain_plugins.algorithms.replay import td_target
 
 
@@ -29,15 +31,24 @@ class QNetwork(nn.Module):
 
     def forward(self, obs: Observations) -> Tensor:
         outputs = self.layers(obs)
-        if not self.dueling:
-            return outputs
-        value, advantages = outputs[:, :1], outputs[:, 1:]
-        legal = obs.action_mask
-        if legal is None:
-            return value + advantages - advantages.mean(-1, keepdim=True)
-        return (
-            value + advantages - (advantages * legal).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True).clamp(min=1)
-        )
+        return duel(outputs, obs.action_mask) if self.dueling else outputs
+
+
+def duel(outputs: Tensor, legal: Tensor | None) -> Tensor:
+    """A value plus advantages whose mean over the legal actions is 0. [B, 1 + actions, ...] -> [B, actions, ...]."""
+    value, advantages = outputs[:, :1], outputs[:, 1:]
+    if legal is None:
+        return value + advantages - advantages.mean(1, keepdim=True)
+    legal = legal.view(*legal.shape, *[1] * (outputs.ndim - 2))
+    return value + advantages - (advantages * legal).sum(1, keepdim=True) / legal.sum(1, keepdim=True).clamp(min=1)
+
+
+def grid_model(problem: Problem, *, otherwise: list[int]) -> dict[str, Any]:
+    """Images need no hidden layers after their own, and small ones a single convolution, as in Young and Tian 2019."""
+    if not has_image(space := problem.spaces.observation):
+        return {"model.hidden": otherwise}
+    small = {"model.channels": [16], "model.image_features": 128} if flatdim(space) <= 2048 else {}
+    return small | {"model.hidden": [], "model.image_norm": True}
 
 
 def epsilon_greedy(q: Tensor, action_mask: Tensor | None, noise: Tensor | None, epsilon: Tensor) -> Tensor:
@@ -46,15 +57,19 @@ def epsilon_greedy(q: Tensor, action_mask: Tensor | None, noise: Tensor | None, 
     return masked(scores, action_mask).argmax(-1)
 
 
-def q_learning_loss(batch: Batch, q: Tensor, target: Target, chooser: nn.Module | None) -> Loss:
-    """The Huber TD error of `q`, [B, actions]. A `chooser` picks the next action in place of the target."""
-    next_obs = batch["next_obs"]
-    with torch.no_grad():
-        target_q = target(next_obs)
-        choosing_q = target_q if chooser is None else chooser(next_obs)
-        wanted = td_target(batch, next_value(target_q, choosing_q, next_obs.action_mask))
+def huber_td_loss(batch: Batch, q: Tensor, target_q: Tensor, choosing_q: Tensor) -> Loss:
+    """The Huber TD error of `q`. The other two are at the next observation, and all are [B, actions]."""
+    wanted = td_target(batch, next_value(target_q, choosing_q, batch["next_obs"].action_mask))
     taken = at_actions(q, batch["actions"])
     return _td_loss(batch, nn.functional.huber_loss(taken, wanted, reduction="none"), taken, (taken - wanted).abs())
+
+
+def q_learning_loss(batch: Batch, q: Tensor, target: nn.Module, chooser: nn.Module | None) -> Loss:
+    """A `chooser` picks the next action in place of the target."""
+    with torch.no_grad():
+        target_q = target(batch["next_obs"])
+        choosing_q = target_q if chooser is None else chooser(batch["next_obs"])
+    return huber_td_loss(batch, q, target_q, choosing_q)
 
 
 class Critics(nn.Module):

@@ -52,6 +52,9 @@ class PPOConfig:
     log_std: float = setting(0.0, "Initial log std of Box actions, whose bounds are at -1 and 1")
     noise_hold: int = setting(1, "The most steps for which an env keeps its exploration noise", at_least=1)
     noise_hold_steps: int = setting(30_000, "Env steps over which that falls to 1", at_least=1)
+    noise_color: float = setting(
+        0.0, "Makes the noise smooth in time, in place of holding it: 1 is pink", at_least=0, at_most=2
+    )
     share_encoder: bool | None = setting(
         None, "One encoder for actor and critic; by default for images only", inherited=True
     )
@@ -136,7 +139,7 @@ class PPO(Algorithm):
         self.values_of = setup.on_rows(lambda obs: self.critic(self.critic_encoder(obs)).squeeze(1), last_only=shared)
         self.noise_width = self.distribution.noise_width
         self.noise_hold = setup.noise_hold(config.noise_hold, config.noise_hold_steps)
-        self.updates_per_step = config.epochs / config.batch_size
+        self.noise_color, self.updates_per_step = config.noise_color, config.epochs / config.batch_size
 
     def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
         features = self.encoder(obs)

@@ -45,6 +45,9 @@ class SACConfig(SoftConfig):
     actor_gain: float | None = setting(None, "Scale of the actor's first output weights; null is torch's", above=0)
     noise_hold: int = setting(40, "The most steps for which an env keeps its exploration noise", at_least=1)
     noise_hold_steps: int = setting(3000, "Env steps over which that falls to 1", at_least=1)
+    noise_color: float = setting(
+        0.0, "Makes the noise smooth in time, in place of holding it: 1 is pink", at_least=0, at_most=2
+    )
 
     def suggest(self, problem: Problem) -> dict[str, Any]:
         chosen: dict[str, Any] = {"algorithm.gamma": usual_gamma(problem, 0.975)}
@@ -76,7 +79,7 @@ class SAC(Algorithm):
         self.tau = setup.hyperparameter("tau", config.tau)
         self.step = setup.fuse(*self.phases())
         self.noise_hold = setup.noise_hold(config.noise_hold, config.noise_hold_steps)
-        self.updates_per_step = config.replay_ratio
+        self.noise_color, self.updates_per_step = config.noise_color, config.replay_ratio
 
     def optimizer(self, name: str, parameters: Iterable[Tensor]) -> Adam:
         return soft_optimizer(self.config, self.setup, name, parameters)

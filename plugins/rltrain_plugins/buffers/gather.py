@@ -1,4 +1,4 @@
-"""The kernel that reads a batch out of linked rows."""
+"""The kernels that read a batch out of linked rows."""
 
 import numpy as np
 
@@ -9,6 +9,29 @@ from .links import NEXT, PREVIOUS, STATUS, TERMINAL
 
 NOT_STORED = -1
 """The field offset of the column `present`."""
+
+
+@kernel()
+def sum_rewards(
+    path: np.ndarray,
+    step_rewards: np.ndarray,
+    ends: np.ndarray,
+    n_step: int,
+    gamma: float,
+    rewards: np.ndarray,
+    discounts: np.ndarray,
+    taken: np.ndarray,
+) -> None:
+    """n-step returns along a `path` of slots. It, its steps' rewards and their terminations are [places, B]."""
+    length = len(path) - n_step + 1
+    for b in range(path.shape[1]):
+        for i in range(length):
+            total, discount, m = 0.0, 1.0, 0
+            while m < n_step and path[i + m, b]:
+                total += discount * step_rewards[i + m, b]
+                discount, m = 0.0 if ends[i + m, b] else discount * gamma, m + 1
+            at = b * length + i
+            rewards[at], discounts[at], taken[at] = total, discount if m else 0.0, m
 
 
 @kernel()
@@ -49,17 +72,14 @@ def gather(
             prefetch(links, row * links.strides[0], 1)
             prefetch(data, row * width, width)
 
-    reward = np.empty(1, np.float32)
+    path = window[behind : behind + length + n_step - 1]
+    step_rewards, ends = np.empty(path.shape, np.float32), np.empty(path.shape, np.bool_)
+    for place in range(len(path)):
+        for b in range(size):
+            copy_bytes(step_rewards, 4 * (place * size + b), data, path[place, b] * width, 4)
+            ends[place, b] = links[path[place, b], STATUS] == TERMINAL
+    sum_rewards(path, step_rewards, ends, n_step, gamma, rewards, discounts, taken)
     for b in range(size):
-        for i in range(length):
-            total, discount, m = 0.0, 1.0, 0
-            while m < n_step and window[behind + i + m, b]:
-                row = window[behind + i + m, b]
-                copy_bytes(reward, 0, data, row * width, 4)
-                total += discount * reward[0]
-                discount, m = 0.0 if links[row, STATUS] == TERMINAL else discount * gamma, m + 1
-            at = b * length + i
-            rewards[at], discounts[at], taken[at] = total, discount if m else 0.0, m
         for r in range(len(reads)):
             offset, count, moved = reads[r, 0], reads[r, 1], reads[r, 5] * taken[b * length]
             at = reads[r, 6] + b * reads[r, 7]

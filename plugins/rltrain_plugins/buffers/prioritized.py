@@ -27,6 +27,11 @@ class PrioritizedConfig(ReplayBufferConfig):
     eps: float = setting(1e-6, "Added to every priority, so that every step can be drawn.", above=0)
 
 
+@dataclass(kw_only=True)
+class MaybePrioritizedConfig(PrioritizedConfig):
+    alpha: float = setting(0.0, "A step is drawn in proportion to priority ** alpha; 0.6 is usual.", at_least=0)
+
+
 class PrioritizedBuffer(ReplayBuffer):
     """Draws step i with a probability P(i) in proportion to its mass, (priority + eps) ** alpha.
 
@@ -34,12 +39,11 @@ class PrioritizedBuffer(ReplayBuffer):
     """
 
     config_class = PrioritizedConfig
-    prioritized = True
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
         self._tree = SumTree(self.capacity)
-        self._largest_mass = 1.0
+        self._largest_mass, self.prioritized = 1.0, self.config.alpha > 0
         self._beta = self.spec.hyperparameter("beta", self.config.beta, self.config.beta_schedule, final=1.0)
 
     def add(self, episodes: "Episodes | SingleAgentEpisode") -> None:
@@ -53,9 +57,13 @@ class PrioritizedBuffer(ReplayBuffer):
             self._tree.fill(0, start + count - self.capacity, self._largest_mass)
 
     def _sample(self) -> Batch:
-        places, ratios = self._tree.find(self._random.random(self.batch_size))
+        return self._batch(*self._draw(self.batch_size))
+
+    def _draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Ids and their weights."""
+        places, ratios = self._tree.find(self._random.random(count))
         oldest = self._ring.oldest
-        return self._batch(oldest + (places - oldest) % self.capacity, (ratios ** float(self._beta)).astype(np.float32))
+        return oldest + (places - oldest) % self.capacity, (ratios ** float(self._beta)).astype(np.float32)
 
     def update_priorities(self, *, index: Any, priority: Any) -> None:
         """Set the priority, usually |TD error|, of the steps of a batch. Steps overwritten since are left out."""

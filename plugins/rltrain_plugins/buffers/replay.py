@@ -164,6 +164,12 @@ class ReplayBuffer(ABC):
         """Ids of the newest `len(self)` steps, with replacement. `Generator.integers` alone takes longer than this."""
         return _scale(self._random.random(count), self._ring.added - len(self), len(self))
 
+    def _read(self, column: str, slots: np.ndarray, key: str | None = None) -> np.ndarray:
+        """What the rows at these slots hold: a step, and the observation that it led to."""
+        assert self._maker is not None
+        field = self._maker.rows.fields[column]
+        return self._maker.rows.read(field if key is None else field[key], slots)
+
     def _batch(self, ids: np.ndarray, weights: np.ndarray | None = None) -> Batch:
         return self._gather(self._ring.recent, ids, ids, weights)
 

@@ -41,6 +41,9 @@ class Ring:
     def oldest(self) -> int:
         return max(0, self.added - len(self.recent))
 
+    def slots(self, ids: np.ndarray) -> np.ndarray:
+        return self.recent[ids % len(self.recent)]
+
     def reserve(self, rows: int) -> int:
         """Make room for so many more rows, and return the number of slots."""
         needed = min(self.used + rows, self._most_rows)

@@ -88,6 +88,9 @@ class Rows:
                 raise UserError(f"These episodes have a column '{name}', which those in the buffer lack.")
         return sources
 
+    def read(self, field: Field, slots: np.ndarray) -> np.ndarray:
+        return self.data[slots, field.offset : field.offset + field.width].view(field.dtype).reshape(-1, *field.shape)
+
     def write(self, sources: list[tuple[Field, np.ndarray]], moves: np.ndarray) -> None:
         for field, values in sources:
             _scatter(self.data, field.offset, field.width, values, moves, field.lag)

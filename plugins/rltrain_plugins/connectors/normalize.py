@@ -18,6 +18,8 @@ class NormalizeConfig:
 class NormalizeObs(Standardizer):
     """Standardises each entry of every Box in the observation, images too. Discrete parts pass through."""
 
+    pools_goals = False
+
     def __init__(self, config: NormalizeConfig, setup: ConnectorSetup) -> None:
         super().__init__(config, setup, clip=config.clip, eps=config.eps)
         if not self.parts:

@@ -30,6 +30,7 @@ class MLPConfig:
 class CNNConfig(MLPConfig):
     channels: list[int] = setting([32, 64, 64], "Of the convolutions, for images", at_least=1, at_most=4096)
     image_features: int = setting(512, "Width of the layer after the convolutions", at_least=1, at_most=32_768)
+    image_norm: bool = setting(False, "Normalise the channels of each convolution, and the layer after them")
 
 
 class Layers(nn.Sequential):
@@ -94,6 +95,11 @@ class _ImagesAndVectors(nn.Module):
         return torch.cat([part(value) for part, value in zip(self.parts, in_order, strict=True)], dim=1)
 
 
+class _ChannelNorm(nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
 class _Image(nn.Module):
     """The network of Mnih et al. 2015 from 36 pixels up, and 3x3 kernels for smaller grids."""
 
@@ -105,16 +111,21 @@ class _Image(nn.Module):
         channels, (height, width) = math.prod(space.shape) // math.prod(self.size), self.size
         shapes = [(8, 4), (4, 2)] if min(self.size) >= 36 else [(3, 2)] if min(self.size) >= 16 else []
         layers: list[nn.Module] = []
+
+        def norm(width: int) -> list[nn.Module]:
+            return [_ChannelNorm(width, elementwise_affine=config.norm_gains)] if config.image_norm else []
+
         for outputs, (kernel, stride) in zip(
             config.channels, itertools.chain(shapes, itertools.repeat((3, 1))), strict=False
         ):
             padding = int(min(height, width) < kernel)
-            layers += [nn.Conv2d(channels, outputs, kernel, stride, padding), nn.ReLU()]
+            layers += [nn.Conv2d(channels, outputs, kernel, stride, padding), *norm(outputs), nn.ReLU()]
             channels, (height, width) = (
                 outputs,
                 ((side + 2 * padding - kernel) // stride + 1 for side in (height, width)),
             )
-        layers += [nn.Flatten(), nn.Linear(channels * height * width, config.image_features), nn.ReLU()]
+        layers += [nn.Flatten(), nn.Linear(channels * height * width, config.image_features)]
+        layers += [*norm(config.image_features), nn.ReLU()]
         self.layers = Layers(layers, config.image_features, config.init)
         self.width = config.image_features
 
