@@ -1,4 +1,4 @@
-"""Cheap envs with Dict and image observations, so that a benchmark measures the trainer."""
+"""Cheap envs with Dict, image and goal observations, so that a benchmark measures the trainer."""
 
 import gymnasium as gym
 import numpy as np
@@ -35,5 +35,28 @@ class Catch(gym.Env):
         return self.picture(), 100.0 * (landed and self.ball == self.paddle), landed, False, {}
 
 
+class Reach(gym.Env):
+    """A goal env: steer a point to within 0.1 of another."""
+
+    action_space = Box(-1, 1, (2,))
+    observation_space = Dict(dict.fromkeys(("observation", "achieved_goal", "desired_goal"), action_space))
+
+    def observe(self) -> dict:
+        return {"observation": self.place, "achieved_goal": self.place, "desired_goal": self.goal}
+
+    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: object) -> np.ndarray:
+        return (np.linalg.norm(achieved_goal - desired_goal, axis=-1) < 0.1).astype(np.float32) - 1
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        super().reset(seed=seed)
+        self.place, self.goal = self.np_random.uniform(-1, 1, (2, 2)).astype(np.float32)
+        return self.observe(), {}
+
+    def step(self, action: np.ndarray) -> tuple:
+        self.place = (self.place + action / 10).clip(-1, 1)
+        return self.observe(), float(self.compute_reward(self.place, self.goal, {})), False, False, {}
+
+
+gym.register("Reach-v0", Reach, max_episode_steps=50)
 gym.register("DictPendulum-v0", dict_pendulum, disable_env_checker=True)
 gym.register("Catch-v0", Catch)

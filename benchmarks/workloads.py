@@ -18,6 +18,7 @@ REQUIREMENTS = {
     "rejax": ["rejax==0.1.3", "gymnax==0.0.9"],
     "rllib": [TORCH, "ray[rllib]==2.61.0", "pettingzoo==1.28.0", "mpe2"],
     "d3rlpy": [TORCH, "d3rlpy==2.8.1", "pandas", "pyarrow", "minari[hdf5]", "pillow"],
+    "tianshou": [TORCH, "tianshou==2.1.0"],
     "cpprb": ["cpprb"],
 }
 
@@ -87,6 +88,14 @@ MAIN = {
     "ppo_mujoco": Workload(30_000, (SB3, SBX)),
     "dqn": Workload(12_000, (SB3, SBX), ("threads=1",)),
     "sac": Workload(2_000, (SB3, SBX), ("precision=bf16",)),
+    "xqc": Workload(4_000, (Peer("SBX CrossQ", "sbx", "sb3_peer.py", ("sbx",)),)),
+    "rainbow": Workload(10_000, (Peer("Tianshou", "tianshou", "tianshou_peer.py"),)),
+    "hindsight": Workload(
+        4_000,
+        (SB3, SBX),
+        shape=Shape("sac", "wide_envs:Reach-v0", 1, 8, 128, 8, (128, 128)),
+        overrides=("buffer=hindsight",),
+    ),
     "cql": Workload(200, (Peer("d3rlpy", "d3rlpy", "d3rlpy_peer.py"),)),
     "ppo_lstm": Workload(16_000, (Peer("sb3-contrib", "sb3", "sb3_contrib_peer.py"),)),
     "ppo_multi": Workload(20_000, (Peer("RLlib", "rllib", "rllib_peer.py"),)),

@@ -11,6 +11,7 @@ import time
 import gymnasium as gym
 import numpy as np
 import torch
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -33,6 +34,11 @@ WORKLOADS = {
         | {"buffer_size": 100_000, "target_update_interval": 10, "exploration_fraction": 0.4},
     ),
     "sac": ("SAC", "Pendulum-v1", 1, WIDE, {"batch_size": 256, "learning_starts": 100, "learning_rate": 1e-3}),
+    # No peer has XQC. CrossQ is its forerunner, which has no atoms and no target network.
+    "xqc": (
+        *("CrossQ", "Hopper-v5", 1, {"net_arch": {"pi": [128] * 2, "qf": [128] * 3}}),
+        {"batch_size": 128, "learning_starts": 100, "policy_delay": 2, "train_freq": 8, "gradient_steps": 8},
+    ),
     # The RL Baselines3 Zoo's settings for CartPole.
     "first_run": (
         *("PPO", "CartPole-v1", 8, SMALL),
@@ -115,6 +121,8 @@ def main(workload: str, threads: str, steps: str, library: str = "stable_baselin
     env = make_envs(env_id, num_envs)
     shape = env.observation_space.shape
     kind = "MultiInputPolicy" if shape is None else "CnnPolicy" if len(shape) == 3 else "MlpPolicy"
+    if shape is None and "desired_goal" in env.observation_space.spaces:
+        settings["replay_buffer_class"] = HerReplayBuffer
     model = getattr(importlib.import_module(library), algorithm)(kind, env, policy_kwargs=policy, seed=0, **settings)
     clock = Clock()
     model.learn(int(steps), callback=clock)

@@ -114,7 +114,9 @@ def _loop(
         once.undo()
         if once.refusal or once.generators or once.program.captured or once.program.loops:
             raise Untraceable
-        results = repeat(source := once.program.source, times, read, written)
+        # The source names the loop's library, and one step may run over tapes of several sizes.
+        source = f"# {[(tensor.dtype, *tensor.shape) for tensor in tensors]}\n{once.program.source}"
+        results = repeat(source, times, read, written)
     recorder.loops[source] = tensors
     recorder.write(f"repeat({source!r}, {times}, {recorder.named(read)}, {recorder.named(written)})", results)
     return results

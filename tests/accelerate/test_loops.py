@@ -50,8 +50,12 @@ def test_a_longer_sequence_makes_no_longer_a_program():
     assert short.source.count("\n") == long.source.count("\n")
 
 
-def test_a_compiled_loop_matches_too(warnings):
-    function = gradients(STEPS["pure"])
+def test_compiled_loops_match_too_where_one_step_runs_over_two_lengths(warnings):
+    def function(x, *rest):
+        with torch.no_grad():
+            longer = scan(STEPS["pure"], x, rest[:2], rest[2:])
+        return *longer, *gradients(STEPS["pure"])(x[:, :4], *rest)
+
     compiled = Accelerator(strict=True)(function)
     for given in (inputs(6), inputs(6)):
         torch.testing.assert_close(compiled(*given), function(*given), rtol=1e-4, atol=1e-5)

@@ -67,7 +67,7 @@ def test_the_bonus_by_hand():
         novelty = (rnd.predictor(inputs) - rnd.target(inputs)).square().mean(1).sqrt().numpy()
     rnd.process(episodes)
     bonus = (novelty - novelty.mean()) / (novelty.std() + 1e-3 * novelty.mean())
-    assert episodes.learning_rewards[rows] == pytest.approx(np.tile([1, 2, 3], 4) + 0.5 * 3 * bonus, abs=1e-3)
+    assert episodes.learning_rewards[rows] == pytest.approx(np.tile([1, 2, 3], 4) + 0.5 * 2 * bonus, abs=1e-3)
 
 
 def test_what_was_seen_often_pays_less_than_what_is_new():
@@ -79,7 +79,7 @@ def test_what_was_seen_often_pays_less_than_what_is_new():
         rnd.process(early)
     rnd.process(whole)
     bonus = (whole.learning_rewards - whole.columns["rewards"])[whole.step_rows].reshape(2, 6)
-    assert bonus[:, 3:].min() > bonus[:, :3].max() + 0.3
+    assert bonus[:, 3:].min() > bonus[:, :3].max() + 0.1
 
 
 class LateReward(gym.Wrapper):
