@@ -22,6 +22,7 @@ _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
     2: {
         "normalize": False,
         "algorithm.actor_gain": None,
+        "algorithm.noise_color": 0.0,
         "algorithm.noise_hold": 1,
         "algorithm.noise_hold_steps": 1,
         "buffer.beta_schedule": "constant",
@@ -39,6 +40,7 @@ _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "dataset.ends": "any",
         "dataset.max_expansion": None,
         "dataset.reset_rows": False,
+        "model.image_norm": False,
         "model.norm_gains": True,
     },
 }
