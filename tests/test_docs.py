@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import json
 import re
 import shlex
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from commands.support import command
 from probes import config_of
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +29,20 @@ def test_the_python_examples_run(name, tmp_path, monkeypatch):
         else:
             exec(block, names)
     assert list(tmp_path.glob("outputs/*/*/result.json"))
+
+
+def test_the_worked_example_goes_from_a_rule_to_a_better_onnx_policy(scratch, capsys):
+    runtime, page = pytest.importorskip("onnxruntime"), (ROOT / "docs/rules.md").read_text()
+    Path("plant.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    quicker = ["compile=false", "threads=1", "model.hidden=[16]", "algorithm.batch_size=64", "warm_start.updates=300"]
+    for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.S)).splitlines():
+        _, *words = shlex.split(line.replace("=2000", "=500"))
+        assert command(*words, *quicker * ("=" in words[0]), *["warm_start.env_steps=1000"] * ("=" in words[0])) == 0
+    rule, learned = map(float, re.findall(r"Estimated value (\S+)", capsys.readouterr().out))
+    tuned, baseline = json.loads(Path("tuned/report.json").read_text())["ranking"]
+    assert learned > rule and baseline["settings"] == "plant.py:rule" and tuned["iqm"] > 1.5 * baseline["iqm"] > 0
+    (power,) = runtime.InferenceSession("tuned/policy.onnx").run(None, {"obs": [[70.0], [90.0]]})
+    assert power[0] > 200 > power[1]  # which is what holds it at 80 degrees
 
 
 def training_commands():

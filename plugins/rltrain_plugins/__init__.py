@@ -56,9 +56,9 @@ def rltrain_register(register: Register) -> None:
     for name in ("uniform", "prioritized", "reservoir", "mixin", "hindsight"):
         needs = [ENV] if name == "mixin" else []
         gives = [REPLAY] if name == "reservoir" else [REPLAY, SEQUENCES]
-        add(
-            "buffer", name, name, f"{name.title()}Buffer.from_config", f"{name.title()}Config", gives=gives, needs=needs
-        )
+        usual = {"dataset.share": None} if name == "mixin" else {}  # it sets the share of fresh steps itself
+        names = f"{name.title()}Buffer.from_config", f"{name.title()}Config"
+        add("buffer", name, name, *names, gives=gives, needs=needs, usual=usual)
     teams = [REPLAY, SEQUENCES, TEAMS]
     register(
         "buffer",

@@ -127,6 +127,16 @@ class AdamW(Adam):
         super()._move(weights, *rest)
 
 
+class GuestAdam(Adam):
+    """For parameters that another optimiser has laid out. It moves each where it lies."""
+
+    def __init__(self, parameters: Iterable[Tensor], **settings: Any) -> None:
+        super().__init__((), **settings)
+        self._late = tuple(parameters)
+        self.to(self._late[0].device).flat = self._late[0].new_zeros(0)
+        self._separate()
+
+
 def _split(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     parts = vector.split([weight.numel() for weight in like]) if like else ()
     return [part.view_as(weight) for part, weight in zip(parts, like, strict=True)]

@@ -1,4 +1,4 @@
-"""Evaluate a run's policy: its mean return with a 95% confidence interval, and a video if asked."""
+"""Evaluate a run's policy or a rule: its mean return in an env, or with dataset.path its value from logged steps."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="rltrain eval", description=__doc__)
-    parser.add_argument("run", type=Path, metavar="RUN", help="the run's folder, or its best.zip or a checkpoint")
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, best.zip or checkpoint, or file.py:rule")
     parser.add_argument("overrides", nargs="*", help="such as seed=1, eval.explore=true or env.kwargs.g=12")
     parser.add_argument("--episodes", type=int, default=100, help="how many to play (default: %(default)s)")
     parser.add_argument("--json", action="store_true", help="print the metrics as one JSON object")
@@ -35,15 +35,25 @@ def _evaluate(options: argparse.Namespace) -> None:
     if options.video_episodes < 1 or not (options.fps is None or options.fps > 0):
         raise UserError("--video-episodes and --fps must be above 0.")
 
-    from rltrain.persistence.saved_run import SavedRun
+    import torch
+
+    from rltrain.estimation.players import estimate
+    from rltrain.persistence.rule_run import open_player
     from rltrain.sampling.evaluation import Evaluator
     from rltrain.serving.video import film
     from rltrain.training.roster import against_opponent
 
-    run = SavedRun(options.run, [f"eval.episodes={options.episodes}", *options.overrides])
+    run = open_player(options.run, [f"eval.episodes={options.episodes}", *options.overrides])
+    keys = _checked_keys(options.overrides)
+    if "dataset.path" in keys or (run.config.dataset.path and run.config.value("env.id") is None):
+        if options.video or run.config.eval.explore:
+            raise UserError("An estimate is of the greedy policy, and has no video. To play, pass env.id alone.")
+        torch.set_num_threads(1)  # its networks are small
+        metrics = estimate(run, with_env="env.id" in keys)
+        print(json.dumps(metrics) if options.json else _summary_of_estimate(metrics))
+        return
     if not run.config.eval.episodes:
         raise UserError("No episodes would be played. Pass --episodes 1 or more.")
-    _refuse_idle(options.overrides)
     source = run.env_source()
     video = run.directory / "video.mp4" if options.video is True else options.video
     config, players = run.config, against_opponent(run.config, run.modules, run.lineup)
@@ -57,22 +67,25 @@ def _evaluate(options: argparse.Namespace) -> None:
     print(json.dumps(metrics) if options.json else _summary(metrics) + (f"\nVideo saved in {video}" if video else ""))
 
 
-def _refuse_idle(overrides: list[str]) -> None:
+def _checked_keys(overrides: list[str]) -> list[str]:
     """The policy comes from its file, so a change to it would be ignored without a word."""
     from rltrain.config.compose import parse
 
-    for key in (parse(override).key_or_group for override in overrides):
-        if key.partition(".")[0] not in ("env", "eval", "seed", "plugins") and not key.startswith(
+    for key in (keys := [parse(override).key_or_group for override in overrides]):
+        if key.partition(".")[0] not in ("env", "eval", "dataset", "seed", "plugins") and not key.startswith(
             ("metrics.info", "runner.horizon")
         ):
-            raise UserError(f"{key} has no effect on an evaluation. It takes env.*, eval.*, metrics.info and seed.")
+            raise UserError(
+                f"{key} has no effect on an evaluation. It takes env.*, eval.*, dataset.*, metrics.info and seed."
+            )
+    return keys
 
 
 def _interval(table: "Outcomes", scored: list[str]) -> dict[str, float]:
     """Whole games are resampled, since the returns of one game's agents are not independent."""
     import numpy as np
 
-    from rltrain.report.intervals import bootstrap_interval
+    from rltrain.support.intervals import bootstrap_interval
 
     rows = np.isin(table["policy"], scored)
     _, games = np.unique(table["id"][rows], return_inverse=True)
@@ -92,3 +105,14 @@ def _summary(metrics: dict[str, float]) -> str:
         )
     width = max(map(len, rest))
     return "\n".join([headline, *(f"  {name:<{width}}  {value:.6g}" for name, value in rest.items())])
+
+
+def _summary_of_estimate(metrics: dict[str, float]) -> str:
+    lines = [
+        "Estimated value {estimated_value:.6g} (95% interval {estimated_value_low:.6g} to {estimated_value_high:.6g})",
+        *["By importance sampling {importance_value:.6g}"] * ("importance_value" in metrics),
+        "Logged value {logged_value:.6g}",
+        "These are returns from the episodes' starts, discounted by {estimate_gamma}. The data has a like step for "
+        "{estimate_coverage:.0%} of the policy's actions.",
+    ]
+    return "\n".join(lines).format(**metrics)

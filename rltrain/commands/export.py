@@ -1,4 +1,4 @@
-"""Write a run's policy as ONNX: raw observations in, greedy env-ready actions out."""
+"""Write a run's policy as ONNX or a torch.export program: raw observations in, greedy env-ready actions out."""
 
 import argparse
 import re
@@ -8,12 +8,15 @@ from rltrain.commands.options import add_trust
 from rltrain.errors import UserError, unknown
 from rltrain.persistence.trust import trusting
 
+_FORMATS = ("onnx", "pt2")
+
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="rltrain export", description=__doc__)
     parser.add_argument("run", type=Path, metavar="RUN", help="the run's folder, or its best.zip or a checkpoint")
     parser.add_argument("--policy", help="of several policies, only this one")
     parser.add_argument("--output", type=Path, help="the file (default: RUN/policy.onnx, or policy-NAME.onnx for each)")
+    parser.add_argument("--format", choices=_FORMATS, help="pt2 is torch.export's (default: that of --output, or onnx)")
     add_trust(parser)
     options = parser.parse_intermixed_args(arguments)
     with trusting(options.trust):
@@ -21,12 +24,13 @@ def main(arguments: list[str]) -> None:
 
 
 def _export(options: argparse.Namespace) -> None:
-    if options.output and (options.output.suffix != ".onnx" or not options.output.parent.is_dir()):
-        raise UserError(f"--output {options.output} must be a .onnx file in a folder that exists.")
+    kind = options.format or ("pt2" if options.output and options.output.suffix == ".pt2" else "onnx")
+    if options.output and (options.output.suffix != f".{kind}" or not options.output.parent.is_dir()):
+        raise UserError(f"--output {options.output} must be a .{kind} file in a folder that exists.")
 
     from rltrain.accelerate import Accelerator
     from rltrain.persistence.policy_file import PolicyFile, run_directory
-    from rltrain.serving.onnx_file import export
+    from rltrain.serving import onnx_file, torch_file
 
     saved = PolicyFile(options.run)
     modules = saved.modules(Accelerator(compile=False))
@@ -38,13 +42,11 @@ def _export(options: argparse.Namespace) -> None:
     stem = options.run.stem if options.run.is_file() else "policy"
     for name, suffix in _suffixes(names).items():
         if options.policy in (None, name):
-            path = options.output or run_directory(saved.path) / f"{stem}{suffix}.onnx"
+            path = options.output or run_directory(saved.path) / f"{stem}{suffix}.{kind}"
             agents = [agent for agent, policy in saved.policy_of.items() if policy == name]
-            session = export(modules[name], path, agents)
+            lines = (onnx_file if kind == "onnx" else torch_file).export(modules[name], path, agents)
             print(f"Saved in {path}" + ("" if None in agents else f", for {', '.join(map(str, agents))}"))
-            for direction, entries in (("in", session.get_inputs()), ("out", session.get_outputs())):
-                for entry in entries:
-                    print(f"  {direction:<4}{entry.name}: {entry.type} [{', '.join(map(str, entry.shape))}]")
+            print("\n".join(f"  {line}" for line in lines))
 
 
 def _suffixes(names: list[str]) -> dict[str, str]:

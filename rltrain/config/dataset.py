@@ -16,6 +16,9 @@ from rltrain.support.fields import setting
 @dataclass(kw_only=True)
 class DatasetConfig:
     path: str | None = setting(None, "Logged steps to learn from: a file, a folder, a glob or a Minari id")
+    share: float | None = setting(
+        0.5, "Of each batch of an online run; with null, the steps just go into replay first", above=0, below=1
+    )
     format: str | None = setting(None, "The reader, such as csv; by default each file's name decides")
     columns: dict[str, Any] = setting({}, "Column names where they are unusual, as in dataset.columns.obs=[x,speed]")
     time_limit: int | None = setting(None, "Finds time limits that the data leaves open; else the env's", at_least=1)

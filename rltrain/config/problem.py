@@ -1,6 +1,7 @@
 """What a part's defaults may follow from. An env's name is not among it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -28,5 +29,7 @@ class Problem:
     seq_len: int | None = None
     """Of a model with memory."""
     data: DataSize | None = None
+    inherited: Mapping[str, float] | None = None
+    """Under `init_from`, the source's hyperparameters as they last were. A rule has none."""
     agents: int = 1
     """How many the env has, or how many share a policy that has settings of its own."""

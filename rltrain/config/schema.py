@@ -28,7 +28,22 @@ class EvalConfig:
     env_kwargs: dict[str, Any] = setting({}, "Laid over env.kwargs for the evaluation envs")
     explore: bool = setting(False, "Sample actions instead of taking the greedy ones")
     horizon: int | None = setting(None, "Cut evaluation episodes here; by default runner.horizon", at_least=1)
-    opponent: str | None = setting(None, "Play each agent against this: random, or a run. Logs win rates")
+    opponent: str | None = setting(None, "Play each agent against this: random, a run or a rule. Logs win rates")
+    gamma: float | None = setting(
+        None, "The discount of an estimate from a dataset; by default the algorithm's", at_least=0, at_most=1
+    )
+
+
+@dataclass(kw_only=True)
+class WarmStartConfig:
+    env_steps: int = setting(20_000, "Steps on which a policy whose weights do not fit is distilled", at_least=1)
+    updates: int = setting(2000, "Updates of that distillation", at_least=1)
+    critic_updates: int | None = setting(
+        None, "Updates before the policy may move; by default a tenth of the run, up to 5,000", at_least=0
+    )
+    release_updates: int | None = setting(
+        None, "Updates over which it is then let go; by default half of the run", at_least=0
+    )
 
 
 @dataclass(kw_only=True)
@@ -74,7 +89,8 @@ class Settings:
     normalize: bool = setting(True, "Free learning of the units of observations and rewards")
     plugins: list[str] = setting([], "Local files with plugins or env registrations")
     objective: str = setting("eval_return_mean", "The metric that a sweep ranks and searches by; -name minimises it")
-    init_from: str | None = setting(None, "A run whose weights and statistics to start from", path=True)
+    init_from: str | None = setting(None, "A run, or a rule as file.py:name, whose policy to start from", path=True)
+    warm_start: WarmStartConfig = field(default_factory=WarmStartConfig)
     policies: dict[str, PolicyConfig] = setting({}, "By name: agents, algorithm, overrides, load, frozen")
     share_policies: bool = setting(True, "Without `policies`, agents with equal spaces share one policy")
     self_play: SelfPlayConfig = field(default_factory=SelfPlayConfig)
@@ -100,9 +116,9 @@ class Part:
 
     @property
     def inherited(self) -> list[str]:
-        """The keys of the settings that shape networks, which all of a model's do."""
-        kind, own = self.plugin.kind, dataclasses.fields(self.config)
-        return [f"{kind}.{item.name}" for item in own if kind == "model" or item.metadata.get("inherited")]
+        """The keys of the settings that shape networks or their inputs, which all of a model's and connector's do."""
+        prefix, own, every = self.plugin.prefix, dataclasses.fields(self.config), self.plugin.kind != "algorithm"
+        return [prefix + item.name for item in own if every or item.metadata.get("inherited")]
 
     def __str__(self) -> str:
         return f"{self.plugin.kind}={self.plugin.name}"

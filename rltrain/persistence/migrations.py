@@ -40,8 +40,14 @@ _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "dataset.ends": "any",
         "dataset.max_expansion": None,
         "dataset.reset_rows": False,
+        "dataset.share": None,
+        "eval.gamma": None,
         "model.image_norm": False,
         "model.norm_gains": True,
+        "warm_start.critic_updates": 0,
+        "warm_start.env_steps": 20_000,
+        "warm_start.release_updates": 0,
+        "warm_start.updates": 2000,
     },
 }
 """By version, the settings that it added, with the values at which a run behaves as it did before."""

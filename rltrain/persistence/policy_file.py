@@ -17,6 +17,7 @@ from rltrain.persistence.seal import SEAL_KEY, Seal
 from rltrain.persistence.sources import Sources
 from rltrain.policy.lineup import Agent
 from rltrain.policy.module import PolicyModule
+from rltrain.policy.rule import names_a_rule
 from rltrain.spaces import Spaces, space_from_state, space_to_state
 from rltrain.support import states
 from rltrain.trees import flattened
@@ -89,6 +90,8 @@ class PolicyFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path) if Path(path).is_file() else Path(path, POLICY_FILE)
+        if names_a_rule(path):
+            raise UserError(f"{path} is a rule, and this takes a run. Make one with init_from={path}.")
         if not self.path.is_file():
             raise UserError(f"There is no {POLICY_FILE} in {path}. Give the folder that training printed at its end.")
         state, version = states.load_with_version(self.path, version=VERSION)
@@ -104,6 +107,10 @@ class PolicyFile:
     def weights(self) -> dict[str, dict[str, Any]]:
         return {name: saved["weights"] for name, saved in self._policies.items()}
 
+    def hyperparameters(self) -> dict[str, float]:
+        """Of the first policy that was trained, as they last were."""
+        return self.weights[self.trained[0]]["hyperparameters._extra_state"]["values"]
+
     def policy_for(self, agent: Agent) -> str:
         if agent in self.policy_of or len(self._policies) == 1:
             return self.policy_of.get(agent) or next(iter(self._policies))
@@ -116,21 +123,37 @@ class PolicyFile:
         """Those of the dotted keys that it has."""
         saved = self._policies[name]
         settings = saved["config"].get("usual", {}) | flattened(saved["config"])
-        stamp = Seal(saved.get(SEAL_KEY), saved["config"], self.path, run_directory(self.path))
-        return stamp.admit({key: settings[key] for key in keys if key in settings})
+        return self._seal(name).admit({key: settings[key] for key in keys if key in settings})
+
+    def groups(self, name: str, groups: Collection[str]) -> dict[str, Any]:
+        """Whole groups of its config, with what a migration adds to them."""
+        config = self._policies[name]["config"]
+        usual = {key: value for key, value in config.get("usual", {}).items() if key.partition(".")[0] in groups}
+        return self._seal(name).admit({group: config[group] for group in groups}) | {"usual": usual}
+
+    def outline(self, name: str) -> dict[str, Any]:
+        """The options that it selects, as text that is only to be compared."""
+        config = self._policies[name]["config"]
+        names = {kind: config[kind]["name"] for kind in ("algorithm", "model", "env")}
+        return names | {"connector": list(config["connector"]), "env.id": config["env"].get("id")}
+
+    def _seal(self, name: str) -> Seal:
+        saved = self._policies[name]
+        return Seal(saved.get(SEAL_KEY), saved["config"], self.path, run_directory(self.path))
 
     def spaces(self, name: str) -> Spaces:
         saved = self._policies[name]
         observation, action = space_from_state(saved["observation_space"]), space_from_state(saved["action_space"])
         return Spaces(observation, action, saved["mask_from_info"])
 
+    def module(self, name: str, accelerator: Accelerator, plugins: Sequence[str] | None = None) -> PolicyModule:
+        values = admitted_config(self._policies[name], self.path, plugins)
+        module = PolicyModule(name, _typed_config(values), self.spaces(name), accelerator)
+        module.load_state_dict(self._policies[name]["weights"])
+        return module
+
     def modules(self, accelerator: Accelerator, plugins: Sequence[str] | None = None) -> dict[str, PolicyModule]:
-        modules = {}
-        for name, saved in self._policies.items():
-            values = admitted_config(saved, self.path, plugins)
-            modules[name] = PolicyModule(name, _typed_config(values), self.spaces(name), accelerator)
-            modules[name].load_state_dict(saved["weights"])
-        return modules
+        return {name: self.module(name, accelerator, plugins) for name in self._policies}
 
     def initialize(self, module: PolicyModule, name: str, *, hyperparameters: bool = False) -> None:
         """Start `module` from the saved weights and statistics. Networks that were not saved stay fresh."""

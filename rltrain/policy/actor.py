@@ -11,6 +11,7 @@ from rltrain.accelerate.recording import Untraceable, record
 from rltrain.episodes.views import PRESENT, follows_observations
 from rltrain.policy.connectors import zero_unless
 from rltrain.policy.module import PolicyModule
+from rltrain.policy.networks import Observations
 from rltrain.policy.noise import ColoredNoise, Noise
 from rltrain.policy.pipeline import select
 from rltrain.trees import Tree, assign, blank_rows, leaves, tree_map
@@ -38,6 +39,14 @@ class ActingStep:
     def __call__(
         self, inputs: Mapping[str, Tree], history: Mapping[str, Tree]
     ) -> tuple[dict[str, Tree], dict[str, Tree]]:
+        raw, past, now = self.look(inputs, history)
+        outputs = self._module.act_on(raw, inputs.get("noise"))
+        now |= outputs
+        history = {column: _push(old, now[column]) if column in now else old for column, old in past.items()}
+        return outputs | {"env_actions": self._module.pipeline.to_env(outputs["actions"])}, history
+
+    def look(self, inputs: Mapping[str, Tree], history: Mapping[str, Tree]) -> tuple[dict[str, Tree], ...]:
+        """Each view, and the past and the present that they were taken from."""
         past, now = dict(history), dict(inputs)
         if "rewards" in past:
             past["rewards"] = _push(past["rewards"], now.pop("rewards"))
@@ -55,10 +64,7 @@ class ActingStep:
             if follows_observations(view.column):
                 window = tree_map(lambda old, new: torch.cat([old, new.unsqueeze(1)], 1), window, now[view.column])
             raw[name] = tree_map(lambda leaf, at=positions: select(leaf, at), window)
-        outputs = self._module.act(self._module.batches.observations(raw), inputs.get("noise"))
-        now |= outputs
-        history = {column: _push(old, now[column]) if column in now else old for column, old in past.items()}
-        return outputs | {"env_actions": self._module.pipeline.to_env(outputs["actions"])}, history
+        return raw, past, now
 
 
 def _push(past: Tree, newest: Tree) -> Tree:
@@ -138,6 +144,16 @@ class Actor:
             outputs, history = self._step(inputs, tree_map(lambda past: past[slots], self._history))
             assign(self._history, slots, history)
         return outputs
+
+    def peek(self) -> Observations:
+        """What the algorithm would be given at the next call, which this leaves as it would be."""
+        raw, *_ = self._step.look(self._accelerator.tensors(self.inputs), self._history)
+        return self.module.batches.observations(raw)
+
+    def take_over(self, other: "Actor") -> None:
+        """Go on with the episodes of another actor of as many rows."""
+        self.inputs["first"][:] = other.inputs["first"]
+        assign(self._history, ..., other._history)
 
     def state_dict(self) -> dict[str, Any]:
         pending = {name: self.inputs[name].copy() for name in ("first", "slots") if name in self.inputs}

@@ -27,7 +27,12 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 class Algorithm(nn.Module):
-    """Networks, a loss and a schedule. Its config has `gamma` and `batch_size`, which other parts share."""
+    """Networks, a loss and a schedule. Its config has `gamma` and `batch_size`, which other parts share.
+
+    Three methods of `Observations` are optional. Loaded policies offer them, and `init_from` teaches through them:
+    `action_distribution`, which `act` samples from; `state_values`, [rows]; and `action_values`, [rows, choices], for
+    an algorithm whose greedy action is the one of the highest value.
+    """
 
     learns = True
     """False for a fixed behaviour, such as random play. It is then never trained, and always gets noise."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -125,6 +125,10 @@ class PolicyModule(nn.Module):
             outputs |= {f"state.{name}": state for name, state in obs.sequences.states.items()}
         return outputs
 
+    def act_on(self, raw: Mapping[str, Tree], noise: torch.Tensor | None) -> dict[str, Tree]:
+        """The same from a batch of each view, before the connectors."""
+        return self.act(self.batches.observations(raw), noise)
+
     def measure(self, batch: Batch) -> dict[str, float]:
         """The algorithm's losses and metrics on a buffer's batch. Weights and random streams stay as they were."""
         state = self.setup.rng.bit_generator.state
@@ -132,17 +136,21 @@ class PolicyModule(nn.Module):
         self.setup.rng.bit_generator.state = state
         return self.algorithm.step.measure(batch)
 
-    @functools.cached_property
-    def outputs(self) -> dict[str, Tree]:
-        """Zero-row arrays with the shape and dtype of each column that acting produces."""
+    def blank_observations(self) -> Observations:
+        """One row of zeros, as the algorithm is given it."""
         device = self.accelerator.device
         values = self.accelerator.tensors(zeros(self.pipeline.observation_space, 1))
         past = {
             name: torch.zeros(1, m.depth, m.state_width, device=device) for name, m in self.batches.memories.items()
         }
-        obs = Observations(values, None, Sequences(1, past) if past else None)
+        return Observations(values, None, Sequences(1, past) if past else None)
+
+    @functools.cached_property
+    def outputs(self) -> dict[str, Tree]:
+        """Zero-row arrays with the shape and dtype of each column that acting produces."""
+        noise = torch.full((1, self.algorithm.noise_width), 0.5, device=self.accelerator.device)
         with torch.no_grad():
-            outputs = self.act(obs, torch.full((1, self.algorithm.noise_width), 0.5, device=device))
+            outputs = self.act(self.blank_observations(), noise)
         return tree_map(lambda leaf: leaf.numpy(force=True)[:0], outputs)
 
     @functools.cached_property

@@ -137,8 +137,8 @@ class Head(nn.Module):
         self.bf16 = bf16
         self.hidden = model.hidden(inputs)
         self.width = _width(self.hidden) if outputs is None else outputs
-        self.output: Any = nn.Identity() if outputs is None else nn.Linear(_width(self.hidden), outputs)
-        if gain is not None:
+        self.output = nn.Identity() if outputs is None else nn.Linear(_width(self.hidden), outputs)
+        if gain is not None and isinstance(self.output, nn.Linear):
             nn.init.orthogonal_(self.output.weight, gain)
             nn.init.zeros_(self.output.bias)
 

@@ -30,7 +30,7 @@ class Standardizer(Connector):
 
         structure = space_tree(setup.observation_space)
         self.moments = tree_map(lambda leaf: None if (s := shape_of(leaf)) is None else Moments(s, eps), structure)
-        goals = [self.moments.get(key) for key in (ACHIEVED, DESIRED)] if isinstance(self.moments, dict) else [None]
+        goals: Any = [*map(self.moments.get, (ACHIEVED, DESIRED))] if isinstance(self.moments, dict) else [None]
         if self.pools_goals and all(
             isinstance(goal, Moments) and goal.mean.shape == goals[0].mean.shape for goal in goals
         ):

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rltrain.report.intervals import bootstrap_interval, interquartile_mean
 from rltrain.report.runs import LoggedRun
+from rltrain.support.intervals import bootstrap_interval, interquartile_mean
 
 # These do not change what is learned. They split groups only where the user has varied them.
 _INCIDENTAL = ("logger", "checkpoint", "objective", "threads", "device", "compile", "plugins")
@@ -26,10 +26,17 @@ class Curve:
     runs: np.ndarray
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     label: str
     runs: list[LoggedRun]
+
+    @property
+    def name(self) -> str:
+        return self.label or f"algorithm={self.runs[0].settings['algorithm']}"
+
+    def middle(self, metric: str) -> float | None:
+        return interquartile_mean(values).item() if len(values := self.last_values(metric)) else None
 
     def last_values(self, metric: str) -> np.ndarray:
         """Of the finished runs, where there are any: one that is half way would pull the others down."""

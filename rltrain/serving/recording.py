@@ -1,4 +1,4 @@
-"""Plays a saved policy, and writes its episodes as a Minari dataset."""
+"""Plays a saved policy or a rule, and writes its episodes as a dataset."""
 
 import contextlib
 import dataclasses
@@ -17,12 +17,14 @@ from rltrain.config.overriding import with_overrides
 from rltrain.datasets.summary import Summary
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError, require
+from rltrain.persistence.rule_run import RuleRun
 from rltrain.persistence.saved_run import SavedRun
 from rltrain.policy.module import PolicyModule
 from rltrain.protocols import EnvSource
 from rltrain.sampling.evaluation import episode_shares
 from rltrain.sampling.sampler import Sampler
 from rltrain.sampling.settings import SamplerSettings
+from rltrain.serving.csv_log import write_csv
 from rltrain.support.seeding import derive_seed, global_generators
 from rltrain.trees import leaves, tree_map
 
@@ -40,8 +42,12 @@ _NO_ROOM = (
 _ENDLESS = 100_000
 
 
-def record(run: SavedRun, count: int, actions: str, *, folder: Path, dataset_id: str | None) -> tuple[Path, Summary]:
-    """`actions` is greedy, exploring or random. An id takes the place of the folder."""
+def record(
+    run: SavedRun | RuleRun, count: int, actions: str, *, folder: Path, dataset_id: str | None
+) -> tuple[Path, Summary]:
+    """`actions` is greedy, exploring or random. A .csv file, or a Minari id, takes the place of the folder."""
+    if isinstance(run, RuleRun) and actions != "greedy":
+        raise UserError("A rule acts in one way only. Leave --explore and --random out, and draw noise in the rule.")
     if dataset_id is not None:
         if not _ID.fullmatch(dataset_id):
             raise UserError(f"'{dataset_id}' is no Minari id. Write it as name-v0 or namespace/name-v0.")
@@ -51,13 +57,14 @@ def record(run: SavedRun, count: int, actions: str, *, folder: Path, dataset_id:
         raise UserError(f"{folder} exists already. Choose another --output or --id, or remove it.")
     source = run.env_source()
     if set(source.agents()) != {None}:
-        raise UserError("A Minari dataset holds the steps of one agent, and this env has several.")
+        raise UserError("A dataset holds the steps of one agent, and this env has several.")
     module = run.modules[run.lineup.seatings[0][None]]
     if actions == "random":
         module.algorithm = with_overrides(run.values, ["algorithm=random"]).algorithm.build(module.setup)
+    player = "rule" if isinstance(run, RuleRun) else run.config.algorithm.plugin.name
     metadata = {
         "dataset_id": dataset_id or (folder.name if _ID.fullmatch(folder.name) else f"{actions}-v0"),
-        "algorithm_name": "random" if actions == "random" else run.config.algorithm.plugin.name,
+        "algorithm_name": "random" if actions == "random" else player,
         "description": f"{count} episodes of {source.name} with {actions} actions, recorded by rltrain.",
     }
     seed = derive_seed(run.config.seed, "recording", actions)
@@ -68,7 +75,10 @@ def record(run: SavedRun, count: int, actions: str, *, folder: Path, dataset_id:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch, global_generators(seed):
             partial = Path(scratch, "dataset")
             episodes = _play(run, source, module, count, seed, explore=actions != "greedy")
-            summary = _write(partial, episodes, source, getattr(source, "spec", None), metadata)
+            if folder.suffix.lower() == ".csv":
+                summary = write_csv(partial, episodes)
+            else:
+                summary = _write(partial, episodes, source, getattr(source, "spec", None), metadata)
             partial.rename(folder)
     except OSError as error:
         if error.errno not in _NO_ROOM:
@@ -82,7 +92,7 @@ def record(run: SavedRun, count: int, actions: str, *, folder: Path, dataset_id:
 
 
 def _play(
-    run: SavedRun, source: EnvSource, module: PolicyModule, count: int, seed: int, *, explore: bool
+    run: SavedRun | RuleRun, source: EnvSource, module: PolicyModule, count: int, seed: int, *, explore: bool
 ) -> Iterator[Episodes]:
     """Whole episodes, one at a time, with the actions that the env received."""
     evaluation = run.config.eval

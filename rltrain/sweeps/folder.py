@@ -6,17 +6,18 @@ import json
 import math
 import pkgutil
 import shutil
-import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 
 from rltrain.errors import UserError
 from rltrain.persistence import named_code, trust
 from rltrain.persistence.layout import RESULT_FILE
 from rltrain.support import files
+from rltrain.support.intervals import interquartile_mean
 
 SWEEP_FILE = "sweep.json"
 FORMAT_VERSION = 2
@@ -134,7 +135,7 @@ class SweepFolder:
         _write(self._jobs / f"{job.number}.json", job)
 
     def result(self, job: JobRecord) -> dict[str, Any] | None:
-        """With several seeds, the mean of each number that all of them have, once all have finished."""
+        """With several seeds, the interquartile mean of each number that all of them have, once all have finished."""
         paths = [self.path / run.folder / RESULT_FILE for run in job.runs]
         if not all(path.exists() for path in paths):
             return None
@@ -143,7 +144,9 @@ class SweepFolder:
             return results[0]
         columns = {name: [result.get(name) for result in results] for name in results[0]}
         return {
-            name: statistics.mean(values) if all(isinstance(value, int | float) for value in values) else None
+            name: interquartile_mean(np.array(values)).item()
+            if all(isinstance(value, int | float) for value in values)
+            else None
             for name, values in columns.items()
         }
 

@@ -74,7 +74,12 @@ def _plan(config: DictConfig, arguments: list[str], resumed: Plan | None) -> Pla
     name = f"{time.strftime('%Y-%m-%d-%H-%M-%S')}-{uuid.uuid4().hex[:4]}"
     plan = resumed or Plan(name, arguments, os.getcwd(), config_version=VERSION)
     objective = plan.objective or str(config.objective)
-    for override in map(compose.parse, compose.task_overrides(config.hydra)):
+    overrides = list(map(compose.parse, compose.task_overrides(config.hydra)))
+    given = {override.key_or_group for override in overrides}
+    is_offline = config.dataset.path and not config.env.get("id", True) and not config.init_from
+    if is_offline and not resumed and objective == "eval_return_mean" and given.isdisjoint(["objective", "env.id"]):
+        objective = "estimated_value"
+    for override in overrides:
         if override.key_or_group == "objective" and override.is_sweep_override():
             raise UserError(f"A sweep has one objective, so {override.input_line} cannot work. Name one metric.")
     search = backends.class_name(config.hydra.sweeper) == "OptunaSweeper"

@@ -1,20 +1,22 @@
 """The ranked table at the end of a sweep."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
+from rltrain.support.intervals import interquartile_mean
 from rltrain.sweeps.folder import Objective, SweepFolder
 
 
 def ranking(sweep: SweepFolder, objective: Objective) -> str:
-    """Every job that started, best first. Where settings were repeated with several seeds, also their means."""
+    """Every job that started, best first. For settings with several seeds, also their interquartile means."""
     jobs = sweep.jobs()
     results = {job.number: sweep.result(job) for job in jobs}
     values = {number: objective.value(result or {}) for number, result in results.items()}
     common = set.intersection(*(set(job.overrides) for job in jobs))
     seeds = jobs[0].seeds
-    scores = [f"mean {objective.metric}", *(f"seed={seed}" for seed in seeds)] if seeds else [objective.metric]
+    scores = [f"IQM {objective.metric}", *(f"seed={seed}" for seed in seeds)] if seeds else [objective.metric]
     rows, failures = [["rank", "job", *scores, "seconds", "overrides"]], []
     by_setting: dict[str, list[float]] = defaultdict(list)
     for rank, job in enumerate(sorted(jobs, key=lambda job: objective.rank_key(values[job.number])), start=1):
@@ -31,8 +33,8 @@ def ranking(sweep: SweepFolder, objective: Objective) -> str:
             by_setting[" ".join(item for item in differing if not item.startswith("seed="))].append(value)
     blocks = [_aligned(rows)]
     if len(by_setting) > 1 and max(map(len, by_setting.values())) > 1:
-        means = {setting: statistics.fmean(repeats) for setting, repeats in by_setting.items()}
-        rows = [["rank", "seeds", f"mean {objective.metric}", "overrides"]]
+        means = {setting: interquartile_mean(np.array(repeats)).item() for setting, repeats in by_setting.items()}
+        rows = [["rank", "seeds", f"IQM {objective.metric}", "overrides"]]
         for rank, setting in enumerate(sorted(means, key=lambda name: objective.rank_key(means[name])), start=1):
             rows.append([str(rank), str(len(by_setting[setting])), f"{means[setting]:.6g}", setting])
         blocks.append(_aligned(rows))

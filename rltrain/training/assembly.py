@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,12 @@ from rltrain.config.overriding import with_suggestions, with_values
 from rltrain.config.problem import DataSize, Problem
 from rltrain.config.registry import Registry
 from rltrain.config.schema import Config
+from rltrain.datasets.dataset import Dataset
 from rltrain.errors import UserError
+from rltrain.estimation.estimator import Estimator, can_estimate, usual_gamma
 from rltrain.persistence.policy_file import PolicyFile
 from rltrain.policy.lineup import Agent
+from rltrain.policy.rule import names_a_rule
 from rltrain.protocols import Company, EnvSource, Runner, RunnerSetup
 from rltrain.sampling.evaluation import Evaluator
 from rltrain.spaces import Spaces
@@ -25,9 +28,12 @@ from rltrain.support.seeding import derive_seed, global_generators, repeatable_g
 from rltrain.training.budget import Budget, check_memory, choose_device, choose_threads
 from rltrain.training.callbacks import Callback
 from rltrain.training.feed import with_dataset
+from rltrain.training.handover import Handover
+from rltrain.training.inheritance import with_inherited
 from rltrain.training.learner import Learner
 from rltrain.training.roster import Roster, against_opponent, build_roster
 from rltrain.training.self_play import SelfPlay
+from rltrain.training.warm_start import steady_statistics, warm_start
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +45,8 @@ class Assembly:
     roster: Roster
     learners: dict[str, Learner]
     evaluator: Evaluator | None
+    estimator: Estimator | None
+    """In the evaluator's place, for an offline run with no env."""
     callbacks: list[Callback]
     logged: Means
 
@@ -51,13 +59,20 @@ def assemble(
     callbacks: Sequence[Callback] = (),
     stored: Mapping[str, Any] | None = None,
     job: int | None = None,
+    chosen: Collection[str] = (),
 ) -> Assembly:
     """Whatever needs closing goes on `stack`. Nothing is written, so a refusal leaves no trace.
 
-    `stored` is the checkpoint that the run is about to go on from. `job` is its number in a sweep.
+    `stored` is the checkpoint that the run is about to go on from. `job` is its number in a sweep. `chosen` are the
+    keys of the user's overrides.
     """
     for package, error in Registry(config.plugins).broken.items():
         logging.getLogger("rltrain").warning("Going on without %s, which failed to import (%s).", package, error)
+    starts_warm = bool(config.init_from and not stored)
+    saved = PolicyFile(str(config.init_from)) if starts_warm and not names_a_rule(config.init_from) else None
+    if saved:
+        config = with_inherited(config, saved, {*chosen, *["env.id"] * (env is not None)})
+    inherited = saved.hyperparameters() if saved else {} if starts_warm else None
     check_needs(config)
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     source, logged = config.env.build(env), Means()
@@ -65,7 +80,7 @@ def assemble(
         stack.callback(source.close)
         config = _with_simulator(config, source)
     if source is not None:
-        config = with_suggestions(config, problem_of(config, source.agents(), source))
+        config = with_suggestions(config, problem_of(config, source.agents(), source, inherited=inherited))
     watched = callbacks or any(part.plugin.package != "rltrain" for part in (*config.callback, *config.logger))
     company: Company = "jobs" if job is not None else "callbacks" if watched else "none"
     setup = RunnerSetup(config=config, env=source, log=logged.add, company=company)
@@ -75,18 +90,19 @@ def assemble(
     budget = Budget.of(config.stop, online=online)
     if config.dataset.path and online:
         runner = with_dataset(runner, setup)
-    problem = problem_of(config, runner.agents(), source, getattr(runner, "data", None))
+    problem = problem_of(config, runner.agents(), source, getattr(runner, "data", None), inherited)
     if source is None or problem.data:  # only now is all known, and the runner's settings are past changing
         unset = frozenset(key for key in config.unset if not key.startswith("runner."))
         config = with_suggestions(dataclasses.replace(config, unset=unset), problem)
-    saved = PolicyFile(config.init_from) if config.init_from and not stored else None
-    if saved:
-        config = _with_layers_of(saved, next(iter(runner.agents())), config)
+    estimates = source is None and problem.data and config.eval.episodes and can_estimate(problem.spaces)
+    if estimates and problem.data and job is not None and config.eval.gamma is None:  # the jobs' estimates must compare
+        config = with_values(config, {"eval.gamma": usual_gamma(problem.data.longest_episode)})
     config, roster = _settle_hardware(config, runner, problem, stored or {}, job)
     stack.enter_context(repeatable_gpu(derive_seed(config.seed, "globals"), torch.device(config.device)))
-    if saved:
-        for name, agent in {name: agent for agent, name in roster.policy_of.items() if name in roster.trained}.items():
-            saved.initialize(roster.modules[name], saved.policy_for(agent))
+    if starts_warm:
+        warm_start(config, saved, roster, source)
+        for name in roster.trained:
+            steady_statistics(roster.modules[name], budget.env_steps + (problem.data.steps if problem.data else 0))
     check_memory(roster.modules.values(), runner.steps_per_action * (getattr(runner, "fragment_length", None) or 0))
     learners = {
         name: Learner(
@@ -96,6 +112,7 @@ def assemble(
     }
     for learner in learners.values():
         stack.callback(learner.buffer.close)
+        learner.handover = Handover.of(learner.module, budget) if config.init_from else None
 
     evaluates = source is not None and config.eval.episodes > 0
     players = against_opponent(config, roster.modules, roster.lineup) if evaluates else None
@@ -117,6 +134,11 @@ def assemble(
         config = _with_final_evaluation_only(config, source.name) if shared else config
         evaluator = Evaluator(config, source, *players, scored=roster.trained, horizon=runner.horizon, shared=shared)
         stack.callback(evaluator.close)
+    estimator = None
+    if estimates:
+        gamma = config.value("algorithm.gamma") if config.eval.gamma is None else config.eval.gamma
+        dataset = Dataset(config.dataset, spaces=problem.spaces, plugins=config.plugins)
+        estimator = Estimator(dataset, problem.spaces, gamma, config.seed)
     return Assembly(
         config=config,
         budget=budget,
@@ -124,13 +146,18 @@ def assemble(
         roster=roster,
         learners=learners,
         evaluator=evaluator,
+        estimator=estimator,
         callbacks=callbacks,
         logged=logged,
     )
 
 
 def problem_of(
-    config: Config, agents: Mapping[Agent, Spaces], source: EnvSource | None, data: DataSize | None = None
+    config: Config,
+    agents: Mapping[Agent, Spaces],
+    source: EnvSource | None,
+    data: DataSize | None = None,
+    inherited: Mapping[str, float] | None = None,
 ) -> Problem:
     """With several agents, the first stands for all."""
     limits = [config.value("runner.horizon"), source.time_limit if source else config.dataset.time_limit]
@@ -141,6 +168,7 @@ def problem_of(
         env_steps=Budget.of(config.stop, online=True).env_steps,
         seq_len=config.model.build().seq_len,
         data=data,
+        inherited=inherited,
         agents=len(agents),
     )
 
@@ -179,12 +207,6 @@ def _with_final_evaluation_only(config: Config, name: str) -> Config:
         *(name, ", and eval.every_steps is left out" if config.eval.every_steps else ""),
     )
     return with_values(config, {"eval.every_steps": None})
-
-
-def _with_layers_of(saved: PolicyFile, agent: Agent, config: Config) -> Config:
-    """Weights mean the same only in the same layers and units, whatever the defaults are by now."""
-    inherited = config.unset & {"normalize", *config.model.inherited, *config.algorithm.inherited}
-    return with_values(config, saved.settings(saved.policy_for(agent), sorted(inherited)))
 
 
 def _settle_hardware(

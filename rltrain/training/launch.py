@@ -181,8 +181,9 @@ def _execute(
     )
     with contextlib.ExitStack() as stack:
         stack.enter_context(global_generators(derive_seed(config.seed, "globals")))
-        job = how.job if isinstance(how, _Origin) else None
-        parts = assemble(config, stack, env=env, callbacks=callbacks, stored=state, job=job)
+        job, lines = (how.job, how.overrides) if isinstance(how, _Origin) else (None, ())
+        chosen = [line.partition("=")[0].lstrip("+") for line in lines]
+        parts = assemble(config, stack, env=env, callbacks=callbacks, stored=state, job=job, chosen=chosen)
         values = typed.to_dict(parts.config)
         record = provenance.record(directory, how.overrides, how.sweep) if isinstance(how, _Origin) else None
         record = record or provenance.read(directory) or provenance.record(directory, (), None)

@@ -12,6 +12,8 @@ from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError
 from rltrain.policy.module import PolicyModule
 from rltrain.protocols import Agent, EnvRequest, EnvSource, Runner
+from rltrain.training.handover import Handover
+from rltrain.training.mixing import MixedBuffer, checkpoint_state
 from rltrain.training.statistics import Statistics
 from rltrain.trees import as_arrays, tree_map
 
@@ -37,7 +39,10 @@ class Learner:
         )
         if module.pipeline.scaler is not None:
             spec = dataclasses.replace(spec, expect_return=module.pipeline.scaler.expect)
-        self.buffer: Buffer = module.config.buffer.build(spec)
+        build, share = module.config.buffer.build, module.config.dataset.share
+        mixes = online and spec.batch_size > 1
+        self.buffer: Buffer = MixedBuffer(build, spec, share, data.steps) if data and share and mixes else build(spec)
+        self.handover: Handover | None = None
         self.updates = 0
         self._statistics = Statistics(module)
         # Plain attributes: a submodule look-up costs a microsecond, and these are read at every env step.
@@ -59,11 +64,12 @@ class Learner:
             self.buffer.add(episodes)
             return
         self._statistics.catch_up()  # no later steps may come
-        before = len(self.buffer)
-        self.buffer.add(episodes)
-        if len(self.buffer) < before + episodes.steps:
+        buffer = self.buffer.logged if isinstance(self.buffer, MixedBuffer) else self.buffer
+        before = len(buffer)
+        buffer.add(episodes)
+        if len(buffer) < before + episodes.steps:
             raise UserError(
-                f"{self.module.config.buffer} holds {len(self.buffer):,} steps, and the dataset has more. "
+                f"{self.module.config.buffer} holds {len(buffer):,} steps, and the dataset has more. "
                 "Raise its capacity, or use buffer=uniform."
             )
 
@@ -75,7 +81,11 @@ class Learner:
         rows = batch["index"].shape[0]
         if not rows:
             return None
-        priorities = self._algorithm.update(batch if rows == self._rows else _padded(batch, self._rows))
+        batch = batch if rows == self._rows else _padded(batch, self._rows)
+        if self.handover and self.updates < self.handover.updates:
+            priorities = self.handover.update(batch, self.updates)
+        else:
+            priorities = self._algorithm.update(batch)
         self.updates += 1
         if priorities is None or not self.buffer.prioritized:
             return None
@@ -102,7 +112,8 @@ class Learner:
             "statistics": self._statistics.state_dict(),
             "modes": self.module.modes.state_dict(),
             "algorithm": self.module.setup.state_dict(),
-            "buffer": getattr(self.buffer, "checkpoint_state", self.buffer.state_dict)(),
+            "buffer": checkpoint_state(self.buffer),
+            **({"handover": self.handover.state_dict()} if self.handover else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -111,6 +122,8 @@ class Learner:
         self.module.modes.load_state_dict(state["modes"])
         self.module.setup.load_state_dict(state["algorithm"])
         self.buffer.load_state_dict(state["buffer"])
+        if self.handover:
+            self.handover.load_state_dict(state["handover"])
 
 
 def _padded(batch: Batch, rows: int) -> Batch:

@@ -45,18 +45,18 @@ class Reporter:
         evaluate = every is not None and steps // every > self._last_evaluation // every
         every = self._config.metrics.every_steps
         if evaluate or steps // every > self._last_row // every:
-            self._write_row(evaluate=evaluate)
+            self.write_row(evaluate=evaluate)
 
     def finish(self) -> None:
         """The last row, with the final evaluation."""
         steps = self._progress.steps
         if self._last_evaluation < steps or self._last_row < steps:
-            self._write_row(evaluate=self._last_evaluation < steps)
+            self.write_row(evaluate=self._last_evaluation < steps)
         for key in info_metrics(self._config.metrics.info) if self.episodes.total else ():
             if f"episode_{key}_mean" not in self._progress.metrics:
                 logging.getLogger("rltrain").warning("No episode had the info key '%s' of metrics.info.", key)
 
-    def _write_row(self, *, evaluate: bool) -> None:
+    def write_row(self, *, evaluate: bool) -> None:
         progress = self._progress
         row: dict[str, float] = {"env_steps": progress.env_steps, "updates": progress.updates}
         row["episodes"] = self.episodes.total

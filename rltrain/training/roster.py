@@ -18,6 +18,7 @@ from rltrain.errors import UserError, unknown
 from rltrain.persistence.policy_file import PolicyFile, admitted_config
 from rltrain.policy.lineup import Agent, Lineup
 from rltrain.policy.module import PolicyModule
+from rltrain.policy.rule import Rule, names_a_rule
 from rltrain.spaces import Spaces
 
 _OF_A_POLICY = ("algorithm", "buffer", "model", "connector", "normalize", "plugins")
@@ -77,7 +78,7 @@ def build_roster(
 def against_opponent(
     config: Config, modules: Mapping[str, PolicyModule], lineup: Lineup
 ) -> tuple[dict[str, PolicyModule], Lineup]:
-    """Each agent in turn against any `eval.opponent`, which names an algorithm (such as `random`) or a run."""
+    """Each agent in turn against any `eval.opponent`, which names an algorithm (such as `random`), a run or a rule."""
     if not config.eval.opponent:
         return dict(modules), lineup
     opponent, everyone, rival = str(config.eval.opponent), dict(modules), {}
@@ -85,9 +86,11 @@ def against_opponent(
     entry = PolicyConfig(algorithm=opponent) if is_algorithm else PolicyConfig(load=opponent)
     for agent, policy in lineup.seatings[0].items():
         name = rival[agent] = f"opponent {agent}"
-        everyone[name] = build_policy(
-            name, entry, config, agent, Problem(spaces=modules[policy].spaces), modules[policy].accelerator
-        )
+        spaces, accelerator = modules[policy].spaces, modules[policy].accelerator
+        if names_a_rule(opponent):
+            everyone[name] = Rule(name, opponent, config, spaces, accelerator)
+        else:
+            everyone[name] = build_policy(name, entry, config, agent, Problem(spaces=spaces), accelerator)
     return everyone, Lineup(lineup.one_against_the_rest(rival))
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ class Saver:
         self._best = -math.inf
         if (best := directory / BEST_FILE).exists():  # it may be newer than the checkpoint
             try:
-                self._best = states.load(best, version=VERSION)["eval_return_mean"]
+                self._best = max(_scores(states.load(best, version=VERSION)).values())
             except states.DamagedFileError as error:
                 logging.getLogger("rltrain").warning("%s The next evaluation will replace it.", error)
         self.saved_iteration = -1
@@ -40,10 +40,10 @@ class Saver:
     def request(self) -> None:
         self._saved_at = -math.inf
 
-    def keep_if_best(self, eval_return: float, env_steps: int) -> None:
-        if eval_return > self._best:
-            self._best = eval_return
-            state = self._policy() | {"eval_return_mean": eval_return, "env_steps": env_steps}
+    def keep_if_best(self, metrics: Mapping[str, float], env_steps: int) -> None:
+        if (score := max(_scores(metrics).values(), default=-math.inf)) > self._best:
+            self._best = score
+            state = self._policy() | _scores(metrics) | {"env_steps": env_steps}
             states.save(self._directory / BEST_FILE, state, version=VERSION)
 
     def save_policy(self, path: Path) -> None:
@@ -78,3 +78,8 @@ class Saver:
 
     def _policy(self) -> dict[str, Any]:
         return policy_state(self._roster.modules, self._roster.policy_of, self._roster.trained, self._seals)
+
+
+def _scores(values: Mapping[str, Any]) -> dict[str, float]:
+    """A run has one of them: the second where it has no env."""
+    return {name: values[name] for name in ("eval_return_mean", "estimated_value") if name in values}

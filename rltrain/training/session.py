@@ -64,6 +64,7 @@ class Session:
             callback.on_setup(self.run)
         if state:
             self._restore(state)
+        self._shows_its_start = self._parts.config.init_from and self._parts.config.eval.every_steps and not state
         for part in self._parts.config.logger:
             logger = self._reporter.loggers[part.plugin.name] = part.build(self.run)
             stack.callback(logger.close)
@@ -75,6 +76,8 @@ class Session:
             callback.on_start(self.run)
         self.progress.start_clock()
         self._advance_schedules()
+        if self._shows_its_start:
+            self._reporter.write_row(evaluate=True)
         self._close_iteration()
 
     def end_sampling(self) -> None:
@@ -162,12 +165,14 @@ class Session:
         evaluator = self._parts.evaluator
         was, self._unsettled = self._unsettled, False
         results = (evaluator.evaluate() if evaluator else {}) | self._parts.runner.evaluate()
+        if self._parts.estimator:
+            results |= self._parts.estimator.estimate(*self._parts.roster.modules.values())
         self._unsettled = was
         for callback in self._parts.callbacks if results else ():
             callback.on_evaluation_end(self.run, results)
         if "eval_return_mean" in results:
             self._check_return(results["eval_return_mean"])
-            self._saver.keep_if_best(results["eval_return_mean"], self.progress.env_steps)
+        self._saver.keep_if_best(results, self.progress.env_steps)
         return results
 
     def _state(self, *, after_failure: bool = False) -> dict[str, Any]:

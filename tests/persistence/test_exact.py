@@ -172,12 +172,5 @@ def test_init_from_takes_weights_and_statistics_but_no_counters(train):
     old, new = weights(first.run_dir), weights(second.run_dir)
     assert all(torch.equal(old[key], new[key]) for key in old if key[1].startswith("algorithm"))
     assert new["default", "pipeline.parts.0.parts.0.count"] == first.env_steps + second.env_steps
-    for overrides, message in (
-        (PPO, r"connector=\[normalize_obs\]"),
-        ([*base, "model.hidden=[8]"], "do not fit"),
-        ([*base, "model.hidden=[64]"], "do not fit"),
-        (["algorithm=dqn", "connector=[normalize_obs]"], "do not fit"),
-        ([*base, "env.id=Acrobot-v1"], "but this env has"),
-    ):
-        with pytest.raises(UserError, match=message):
-            train(*overrides, f"init_from={first.run_dir}")
+    with pytest.raises(UserError, match="but this env has"):
+        train(*base, "env.id=Acrobot-v1", f"init_from={first.run_dir}")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import rltrain
 from probes import Keep, Noise, Steady, module_for
-from rltrain import Episodes, Moments, SingleAgentEpisode, UserError
+from rltrain import Episodes, Moments, SingleAgentEpisode
 from rltrain.episodes.returns import running_returns
 from rltrain.training.learner import Learner
 
@@ -211,8 +211,6 @@ def test_init_from_acts_as_its_source_whatever_the_defaults_are(train, overrides
     )
     old, new = (rltrain.load_policy(run.run_dir).act([0, 1, 4]) for run in (first, second))
     assert new == pytest.approx(old, rel=0.02)
-    with pytest.raises(UserError, match="Pass normalize="):
-        train(*base, f"init_from={first.run_dir}", f"normalize={bool(overrides)}")
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)

@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 from html.parser import HTMLParser
@@ -9,8 +10,8 @@ import yaml
 
 from commands.support import PARTS, TINY_PPO, command
 from rltrain.report.groups import grouped
-from rltrain.report.intervals import bootstrap_interval, interquartile_mean
 from rltrain.report.runs import read_runs
+from rltrain.support.intervals import bootstrap_interval, interquartile_mean, probability_of_improvement
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -138,3 +139,44 @@ def test_bad_input(warnings):
     assert "Did you mean 'eval_return_mean'" in command("report", "runs", "--objective", "eval_return")
     assert "damaged is left out" in warnings[0]
     assert "must be a .html file" in command("report", "runs", "--output", "runs/whole/config.yaml")
+
+
+def test_the_probability_of_improvement_and_how_often_its_interval_holds():
+    stats, rng = pytest.importorskip("scipy.stats"), np.random.default_rng(0)
+    first, second = rng.integers(5, size=7), rng.integers(5, size=4)
+    assert probability_of_improvement(first, second)[0] == pytest.approx(stats.mannwhitneyu(first, second)[0] / 28)
+    for runs, lead in (3, 0), (5, 1), (10, 2):
+        found = np.array([probability_of_improvement(*rng.normal([[lead], [0]], size=(2, runs))) for _ in range(500)])
+        true = stats.norm.cdf(lead / 2**0.5)
+        assert ((found[:, 1] <= true) & (true <= found[:, 2])).mean() > 0.88
+    assert probability_of_improvement(np.array([5, 6]), np.array([1, 2]))[1] < 0.5
+
+
+def test_tables_are_written_as_json_and_as_inert_csv():
+    for seed, (slow, fast) in enumerate([(1, 3), (2, 20), (4, 40), (1000, 41)]):
+        write_run(f"runs/a{seed}", [-slow], seed=seed, env="=1+1")
+        write_run(f"runs/b{seed}", [-fast], seed=seed, env="=1+1", lr=0.5)
+    assert command("report", "runs") == 0 == command("report", "runs")
+    tables = json.loads(Path("runs/report.json").read_text())
+    assert [(row["task"], row["settings"], row["iqm"]) for row in tables["ranking"]] == [
+        ("=1+1", "algorithm.lr=0.1", -3),
+        ("=1+1", "algorithm.lr=0.5", -30),
+    ]
+    assert tables["comparisons"][0]["probability"] == 11 / 16 and len(tables["runs"]) == 8
+    assert Page("runs/report.html").tables["comparisons"][0][:3] == ["algorithm.lr=0.1", "algorithm.lr=0.5", "69%"]
+    first = next(csv.DictReader(Path("runs/report-ranking.csv").read_text().splitlines()))
+    assert (first["task"], first["iqm"]) == ("'=1+1", "-3.0")
+    Path("runs/report-runs.csv").write_text("mine")
+    assert "did not write it" in command("report", "runs")
+
+
+def test_a_rule_is_a_baseline_and_a_sweeps_table_agrees_with_its_report(capsys):
+    Path("rule.py").write_text("def act(obs): return int(obs[2] + obs[3] > 0)")
+    sweep = ["seed=range(4)", "algorithm.lr=0,1e-3", "stop.env_steps=32", "eval.horizon=70", "hydra.sweep.dir=sweep"]
+    assert command("-m", *TINY_PPO, *sweep) == 0
+    printed = [float(line.split()[2]) for line in capsys.readouterr().out.split("IQM")[-1].splitlines()[1:3]]
+    assert command("report", "sweep", "--baseline", "rule.py:act") == 0
+    rule, *groups = json.loads(Path("sweep/report.json").read_text())["ranking"]
+    assert (rule["settings"], rule["iqm"]) == ("rule.py:act", 70)
+    assert [group["iqm"] for group in groups] == pytest.approx(printed)
+    assert "takes a rule" in command("report", "sweep", "--baseline", "sweep/0")

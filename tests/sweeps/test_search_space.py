@@ -25,7 +25,7 @@ def test_each_trial_is_the_mean_of_its_seeds_and_resumes_within_a_trial(capsys):
     assert found.best_value == pytest.approx(statistics.mean(best)) and list(found.best_params) == ["algorithm.lr"]
     output = capsys.readouterr().out
     header, first = (line.split() for line in output[output.index("rank  job") :].splitlines()[:2])
-    assert header[2:7] == ["mean", "eval_return_mean", "seed=0", "seed=1", "seed=2"]
+    assert header[2:7] == ["IQM", "eval_return_mean", "seed=0", "seed=1", "seed=2"]
     assert list(map(float, first[2:6])) == pytest.approx([statistics.mean(best), *best], rel=1e-5)
 
     train("lone", "seed=2", "threads=1", f"algorithm.lr={OmegaConf.load('sweep/1/seed-2/config.yaml').algorithm.lr}")

@@ -15,6 +15,7 @@ from rltrain import (
     Observations,
     Phase,
 )
+from rltrain.distributions import Distribution
 from rltrain_plugins.algorithms.cloning import Clone, CloningConfig
 from rltrain_plugins.algorithms.replay import paced_batches
 
@@ -37,6 +38,9 @@ class BC(Algorithm):
 
     def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
         return {"actions": self.actor.actions(obs, noise)}
+
+    def action_distribution(self, obs: Observations) -> Distribution:
+        return self.actor(obs)
 
     def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
         return paced_batches(self.config, self.setup, buffer, fresh_steps)

@@ -31,10 +31,10 @@ from rltrain_plugins.algorithms.critics import (
     QNetwork,
     at_actions,
     critics_loss,
-    epsilon_greedy,
     q_learning_loss,
 )
 from rltrain_plugins.algorithms.discount import usual_gamma
+from rltrain_plugins.algorithms.q_learner import QLearner
 from rltrain_plugins.algorithms.replay import paced_batches
 from rltrain_plugins.algorithms.soft import (
     SoftConfig,
@@ -116,6 +116,9 @@ class ContinuousCQL(Algorithm):
     def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
         return paced_batches(self.config, self.setup, buffer, fresh_steps)
 
+    def state_values(self, obs: Observations) -> Tensor:
+        return self.critics.at(obs, self.act(obs, None)["actions"]).amin(0)
+
     def with_noise(self, batch: Batch) -> Batch:
         """Two draws as in SAC, and then those of the penalty."""
         return batch | {"noise": self.setup.noise(batch, 2 + 3 * self.config.num_actions, self.noise_width)}
@@ -180,7 +183,7 @@ class ContinuousCQL(Algorithm):
         return Loss(loss, metrics | {"multiplier": multiplier}, td.priority)
 
 
-class DiscreteCQL(Algorithm):
+class DiscreteCQL(QLearner):
     """Its networks have the names of DQN's, which can therefore start from them."""
 
     def __init__(self, config: CQLConfig, setup: AlgorithmSetup) -> None:
@@ -197,9 +200,6 @@ class DiscreteCQL(Algorithm):
         self.min_q_weight = setup.hyperparameter("min_q_weight", config.min_q_weight)
         optimizer = Adam(self.q.parameters(), lr=lr, max_grad_norm=config.max_grad_norm)
         self.step = setup.fuse(Phase("q", self.loss, [optimizer], then=lambda: self.target.update(config.tau)))
-
-    def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
-        return {"actions": epsilon_greedy(self.q(obs), obs.action_mask, noise, self.epsilon)}
 
     def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
         return paced_batches(self.config, self.setup, buffer, fresh_steps)

@@ -1,7 +1,7 @@
 """Deep Q-learning; Mnih et al. 2015, with the double target of van Hasselt et al. and the head of Wang et al. 2016."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,20 +10,18 @@ from torch import Tensor
 
 from rltrain import (
     Adam,
-    Algorithm,
     AlgorithmSetup,
     Batch,
-    Buffer,
     Loss,
-    Observations,
     Phase,
     Problem,
     Target,
     setting,
 )
-from rltrain_plugins.algorithms.critics import QNetwork, epsilon_greedy, q_learning_loss
+from rltrain_plugins.algorithms.critics import QNetwork, q_learning_loss
 from rltrain_plugins.algorithms.discount import usual_gamma
-from rltrain_plugins.algorithms.replay import ReplayConfig, paced_batches
+from rltrain_plugins.algorithms.q_learner import ReplayQLearner, inherited_epsilon
+from rltrain_plugins.algorithms.replay import ReplayConfig, head_start
 
 
 @dataclass(kw_only=True)
@@ -46,42 +44,22 @@ class DQNConfig(ReplayConfig):
     def suggest(self, problem: Problem) -> dict[str, Any]:
         budget = problem.env_steps if problem.env_steps < math.inf else 100_000
         exploring = max(1000, int(budget / 10))
-        return {
-            "algorithm.gamma": usual_gamma(problem, 0.975),
-            "algorithm.epsilon_steps": exploring,
-            "algorithm.noise_hold_steps": exploring,
-        }
+        chosen = {"algorithm.epsilon_steps": exploring, "algorithm.noise_hold_steps": exploring}
+        chosen |= inherited_epsilon(problem) | head_start(problem)
+        return chosen | {"algorithm.gamma": usual_gamma(problem, 0.975)}
 
 
-class DQN(Algorithm):
+class DQN(ReplayQLearner):
     def __init__(self, config: DQNConfig, setup: AlgorithmSetup) -> None:
-        super().__init__()
+        super().__init__(config, setup)
         assert isinstance(setup.action_space, Discrete)
-        self.config, self.setup = config, setup
         self.q = QNetwork(setup, int(setup.action_space.n), dueling=config.dueling)
         self.target = Target(self.q)
-        self.epsilon = setup.hyperparameter(
-            "epsilon", config.epsilon, "linear", final=config.epsilon_final, steps=config.epsilon_steps
-        )
         lr = setup.hyperparameter("lr", config.lr, config.lr_schedule)
         self.step = setup.fuse(
             Phase("q", self.loss, [Adam(self.q.parameters(), lr=lr, max_grad_norm=config.max_grad_norm)])
         )
         self.noise_width = 1 + int(setup.action_space.n)
-        self.noise_hold = setup.noise_hold(config.noise_hold, config.noise_hold_steps)
-        self.updates_per_step = config.replay_ratio
-
-    def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
-        return {"actions": epsilon_greedy(self.q(obs), obs.action_mask, noise, self.epsilon)}
-
-    def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
-        return paced_batches(self.config, self.setup, buffer, fresh_steps)
-
-    def update(self, batch: Batch) -> Tensor | None:
-        priorities = super().update(batch)
-        if self.step.calls % self.config.target_every == 0:
-            self.target.update(self.config.tau)
-        return priorities
 
     def loss(self, batch: Batch) -> Loss:
         return self.td_loss(batch, self.q(batch["obs"]))

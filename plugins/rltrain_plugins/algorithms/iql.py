@@ -21,6 +21,7 @@ from rltrain import (
     masked_mean,
     setting,
 )
+from rltrain.distributions import Distribution
 from rltrain_plugins.algorithms.cloning import Clone, CloningConfig
 from rltrain_plugins.algorithms.critics import Critics, critics_loss
 from rltrain_plugins.algorithms.discount import usual_gamma
@@ -73,6 +74,12 @@ class IQL(Algorithm):
 
     def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
         return {"actions": self.actor.actions(obs, noise)}
+
+    def action_distribution(self, obs: Observations) -> Distribution:
+        return self.actor(obs)
+
+    def state_values(self, obs: Observations) -> Tensor:
+        return self.value(obs).squeeze(-1)
 
     def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
         return paced_batches(self.config, self.setup, buffer, fresh_steps)

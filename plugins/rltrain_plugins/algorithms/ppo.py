@@ -26,7 +26,7 @@ from rltrain import (
     setting,
     takes_tensors,
 )
-from rltrain.distributions import ActionHead
+from rltrain.distributions import ActionHead, Distribution
 from rltrain.spaces import has_image, space_tree, without_central
 from rltrain.trees import as_arrays, leaves
 from rltrain_plugins.algorithms.discount import usual_gamma
@@ -67,7 +67,7 @@ class PPOConfig:
         chosen: dict[str, Any] = {"model.init": "orthogonal", "algorithm.gamma": gamma}
         if dimensions:
             log_std = max(-1.2, round(0.55 * math.log(1 / dimensions), 2))
-            chosen |= {"algorithm.log_std": log_std, "algorithm.noise_hold": 30}
+            chosen |= {"algorithm.log_std": log_std, "algorithm.noise_hold": 30 if problem.inherited is None else 1}
             chosen["algorithm.noise_hold_steps"] = math.ceil(min(30_000, 3 * problem.env_steps / 10))
         if has_image(observation):
             return chosen | {"algorithm.epochs": 4, "algorithm.lr": 4e-4, "algorithm.entropy_weight": 0.01}
@@ -136,7 +136,7 @@ class PPO(Algorithm):
         lr = setup.hyperparameter("lr", config.lr, config.lr_schedule)
         optimizer = Adam(self.parameters(), lr=lr, max_grad_norm=config.max_grad_norm, eps=1e-5)
         self.step = setup.fuse(Phase("total", self.loss, [optimizer]))
-        self.values_of = setup.on_rows(lambda obs: self.critic(self.critic_encoder(obs)).squeeze(1), last_only=shared)
+        self.values_of = setup.on_rows(self.state_values, last_only=shared)
         self.noise_width = self.distribution.noise_width
         self.noise_hold = setup.noise_hold(config.noise_hold, config.noise_hold_steps)
         self.noise_color, self.updates_per_step = config.noise_color, config.epochs / config.batch_size
@@ -150,6 +150,12 @@ class PPO(Algorithm):
         # A shared encoder makes the value nearly free here. A critic of its own is quicker on whole fragments.
         value = {"values": self.critic(features).squeeze(1)} if self.critic_encoder is self.encoder else {}
         return {"actions": actions, "logp": distribution.log_prob(actions), **value}
+
+    def action_distribution(self, obs: Observations) -> Distribution:
+        return self.distribution(self.actor(self.encoder(obs)), obs.action_mask)
+
+    def state_values(self, obs: Observations) -> Tensor:
+        return self.critic(self.critic_encoder(obs)).squeeze(1)
 
     @takes_tensors
     def process(self, episodes: Episodes) -> None:

@@ -7,27 +7,24 @@ from typing import Any
 
 import numpy as np
 from gymnasium.spaces import flatdim
-from torch import Tensor
 
 from rltrain import (
     Adam,
-    Algorithm,
     AlgorithmSetup,
     Batch,
     Buffer,
     Episodes,
     Loss,
-    Observations,
     Phase,
     Problem,
     masked_mean,
     setting,
     takes_tensors,
 )
-from rltrain.distributions import masked
-from rltrain_plugins.algorithms.critics import at_actions, epsilon_greedy, grid_model
+from rltrain_plugins.algorithms.critics import at_actions, grid_model
 from rltrain_plugins.algorithms.discount import usual_gamma
 from rltrain_plugins.algorithms.ppo import advantages_of
+from rltrain_plugins.algorithms.q_learner import QLearner, falling_epsilon, inherited_epsilon
 
 
 @dataclass(kw_only=True)
@@ -47,26 +44,22 @@ class PQNConfig:
         exploring = (
             {"algorithm.epsilon_steps": math.ceil(problem.env_steps / 5)} if problem.env_steps < math.inf else {}
         )
+        exploring |= inherited_epsilon(problem)
         return exploring | {"algorithm.gamma": usual_gamma(problem, 0.99)} | grid_model(problem, otherwise=[128, 128])
 
 
-class PQN(Algorithm):
+class PQN(QLearner):
     def __init__(self, config: PQNConfig, setup: AlgorithmSetup) -> None:
         super().__init__()
         self.config = config
         self.q = setup.network("q", flatdim(setup.action_space), gain=0.1)
-        self.epsilon = setup.hyperparameter(
-            "epsilon", config.epsilon, "linear", final=config.epsilon_final, steps=config.epsilon_steps
-        )
+        self.epsilon = falling_epsilon(config, setup)
         lr = setup.hyperparameter("lr", config.lr, config.lr_schedule)
         optimizer = Adam(self.q.parameters(), lr=lr, max_grad_norm=config.max_grad_norm)
         self.step = setup.fuse(Phase("q", self.loss, [optimizer]))
-        self.values_of = setup.on_rows(lambda obs: masked(self.q(obs), obs.action_mask).amax(-1))
+        self.values_of = setup.on_rows(self.state_values)
         self.noise_width = 1 + flatdim(setup.action_space)
         self.updates_per_step = config.epochs / config.batch_size
-
-    def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
-        return {"actions": epsilon_greedy(self.q(obs), obs.action_mask, noise, self.epsilon)}
 
     @takes_tensors
     def process(self, episodes: Episodes) -> None:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from rltrain import (
     Adam,
-    Algorithm,
     AlgorithmSetup,
     Batch,
     Buffer,
@@ -23,9 +22,9 @@ from rltrain import (
     setting,
     zero_unless,
 )
-from rltrain_plugins.algorithms.critics import QNetwork, at_actions, critics_loss, epsilon_greedy, next_value
+from rltrain_plugins.algorithms.critics import QNetwork, at_actions, critics_loss, next_value
 from rltrain_plugins.algorithms.dqn import DQNConfig
-from rltrain_plugins.algorithms.replay import paced_batches
+from rltrain_plugins.algorithms.q_learner import ReplayQLearner
 
 
 @dataclass(kw_only=True)
@@ -83,35 +82,26 @@ class TeamValue(nn.Module):
         return self.mixer(values, self.by_team(zero_unless(playing, self.encoder(obs))).flatten(1))
 
 
-class QMIX(Algorithm):
+class QMIX(ReplayQLearner):
+    state_values: Any = None  # an agent's own values are no returns
+
     def __init__(self, config: QMIXConfig, setup: AlgorithmSetup) -> None:
-        super().__init__()
-        self.config, self.setup = config, setup
+        super().__init__(config, setup)
         self.team = TeamValue(config, setup)
         self.target = Target(self.team)
-        self.epsilon = setup.hyperparameter(
-            "epsilon", config.epsilon, "linear", final=config.epsilon_final, steps=config.epsilon_steps
-        )
         lr = setup.hyperparameter("lr", config.lr, config.lr_schedule)
         optimizer = Adam(self.team.parameters(), lr=lr, max_grad_norm=config.max_grad_norm)
         self.step = setup.fuse(Phase("q", self.loss, [optimizer]))
         self.noise_width = 1 + flatdim(setup.action_space)
-        self.noise_hold = setup.noise_hold(config.noise_hold, config.noise_hold_steps)
         self.updates_per_step = config.replay_ratio * config.team_size
 
-    def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
-        return {"actions": epsilon_greedy(self.team.q(obs), obs.action_mask, noise, self.epsilon)}
+    def action_values(self, obs: Observations) -> Tensor:
+        return self.team.q(obs)
 
     def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
         if (size := getattr(buffer, "team_size", None)) != self.config.team_size:
             raise UserError(f"{size} agents share this policy. Pass algorithm.team_size={size} among its overrides.")
-        return paced_batches(self.config, self.setup, buffer, fresh_steps)
-
-    def update(self, batch: Batch) -> Tensor | None:
-        priorities = super().update(batch)
-        if self.step.calls % self.config.target_every == 0:
-            self.target.update(self.config.tau)
-        return priorities
+        return super().batches(buffer, fresh_steps)
 
     def loss(self, batch: Batch) -> Loss:
         """The squared TD error of the team's value, eq. 6, on the mean of the agents' rewards."""

@@ -1,7 +1,6 @@
 """Rainbow; Hessel et al. 2018. Its priorities and n-step returns are the buffer's."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +8,12 @@ import torch
 from gymnasium.spaces import flatdim
 from torch import Tensor, nn
 
-from rltrain import Adam, Algorithm, AlgorithmSetup, Batch, Buffer, Loss, Observations, Phase, Problem, Target, setting
+from rltrain import Adam, AlgorithmSetup, Batch, Loss, Observations, Phase, Problem, Target, setting
 from rltrain.distributions import masked, normal
 from rltrain_plugins.algorithms.atoms import Atoms
 from rltrain_plugins.algorithms.critics import duel, epsilon_greedy, grid_model, huber_td_loss
 from rltrain_plugins.algorithms.dqn import DQNConfig
-from rltrain_plugins.algorithms.replay import paced_batches
+from rltrain_plugins.algorithms.q_learner import ReplayQLearner
 
 
 @dataclass(kw_only=True)
@@ -72,48 +71,37 @@ class RainbowNetwork(nn.Module):
         return duel(outputs, obs.action_mask) if self.dueling else outputs
 
 
-class Rainbow(Algorithm):
+class Rainbow(ReplayQLearner):
+    q: RainbowNetwork
     draws: Tensor
     """The weights' noise in an update: for Q(s), for the choice of a', and for the target."""
 
     def __init__(self, config: RainbowConfig, setup: AlgorithmSetup) -> None:
-        super().__init__()
-        self.config, self.setup = config, setup
+        super().__init__(config, setup)
         self.q = RainbowNetwork(config, setup)
         self.target = Target(self.q)
         self.atoms = Atoms(config.atoms, config.return_limit, setup) if config.distributional else None
         self.register_buffer("draws", torch.zeros(3, 1, sum(self.q.noise_widths)), persistent=False)
-        self.epsilon = setup.hyperparameter(
-            "epsilon", config.epsilon, "linear", final=config.epsilon_final, steps=config.epsilon_steps
-        )
         lr = setup.hyperparameter("lr", config.lr, config.lr_schedule)
         optimizer = Adam(self.q.parameters(), lr=lr, max_grad_norm=config.max_grad_norm)
         self.step = setup.fuse(Phase("q", self.loss, [optimizer]))
         self.choice_width = 1 + flatdim(setup.action_space)
         self.noise_width = self.choice_width + sum(self.q.noise_widths)
-        self.noise_hold = setup.noise_hold(config.noise_hold, config.noise_hold_steps)
-        self.updates_per_step = config.replay_ratio
 
     def values(self, outputs: Tensor) -> Tensor:
         return outputs.squeeze(-1) if self.atoms is None else self.atoms.mean(outputs)
+
+    def action_values(self, obs: Observations) -> Tensor:
+        return self.values(self.q(obs, None))
 
     def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
         choice, weights = (None, None) if noise is None else noise.tensor_split([self.choice_width], dim=1)
         q = self.values(self.q(obs, None if weights is None else normal(weights)))
         return {"actions": epsilon_greedy(q, obs.action_mask, choice, self.epsilon)}
 
-    def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
-        return paced_batches(self.config, self.setup, buffer, fresh_steps)
-
     def with_noise(self, batch: Batch) -> Batch:
         self.draws.copy_(torch.from_numpy(self.setup.rng.standard_normal(self.draws.shape, dtype="float32")))
         return batch
-
-    def update(self, batch: Batch) -> Tensor | None:
-        priorities = super().update(batch)
-        if self.step.calls % self.config.target_every == 0:
-            self.target.update(self.config.tau)
-        return priorities
 
     def loss(self, batch: Batch) -> Loss:
         outputs, next_obs = self.q(batch["obs"], self.draws[0]), batch["next_obs"]

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from rltrain import AlgorithmSetup, Batch, Buffer, setting
+from rltrain import AlgorithmSetup, Batch, Buffer, Problem, setting
 
 
 @dataclass(kw_only=True)
@@ -14,6 +15,12 @@ class ReplayConfig:
     batch_size: int = setting(256, "Steps in a minibatch", at_least=1)
     replay_ratio: float = setting(1.0, "Updates for each step sampled, however many envs there are", above=0)
     learning_starts: int = setting(1000, "Steps to sample before the first update", at_least=0)
+
+
+def head_start(problem: Problem) -> dict[str, Any]:
+    """Logged steps can be learned from at once, and a policy from `init_from` needs no wild exploration."""
+    chosen = {"algorithm.learning_starts": 0} if problem.data else {}
+    return chosen if problem.inherited is None else chosen | {"algorithm.noise_hold": 1}
 
 
 def td_target(batch: Batch, next_values: Tensor) -> Tensor:

@@ -23,14 +23,16 @@ from rltrain import (
     masked_mean,
     setting,
 )
+from rltrain.distributions import Categorical, SquashedGaussian
 from rltrain_plugins.algorithms.critics import Critics, critics_loss
 from rltrain_plugins.algorithms.discount import usual_gamma
-from rltrain_plugins.algorithms.replay import paced_batches
+from rltrain_plugins.algorithms.replay import head_start, paced_batches
 from rltrain_plugins.algorithms.soft import (
     SoftConfig,
     soft_actions,
     soft_expectations,
     soft_optimizer,
+    soft_policy,
     target_entropy,
     temperature_loss,
 )
@@ -50,6 +52,9 @@ class SACConfig(SoftConfig):
     )
 
     def suggest(self, problem: Problem) -> dict[str, Any]:
+        return self._from_scratch(problem) | head_start(problem)
+
+    def _from_scratch(self, problem: Problem) -> dict[str, Any]:
         chosen: dict[str, Any] = {"algorithm.gamma": usual_gamma(problem, 0.975)}
         if isinstance(space := problem.spaces.action, Box) and flatdim(space) > 2:
             # A body with many joints soon settles for a poor gait, the more so if held noise has toppled it.
@@ -94,6 +99,12 @@ class SAC(Algorithm):
 
     def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
         return {"actions": soft_actions(self.actor(obs), self.setup.action_space, obs, noise)}
+
+    def action_distribution(self, obs: Observations) -> Categorical | SquashedGaussian:
+        return soft_policy(self.actor(obs), self.setup.action_space, obs)
+
+    def state_values(self, obs: Observations) -> Tensor:
+        return self.critics.at(obs, self.act(obs, None)["actions"]).amin(0)
 
     def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
         return paced_batches(self.config, self.setup, buffer, fresh_steps)

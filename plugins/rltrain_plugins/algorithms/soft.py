@@ -31,9 +31,13 @@ def soft_optimizer(config: SoftConfig, setup: AlgorithmSetup, name: str, paramet
     return Adam(parameters, lr=lr, max_grad_norm=config.max_grad_norm)
 
 
+def soft_policy(outputs: Tensor, space: Space, obs: Observations) -> Categorical | SquashedGaussian:
+    return Categorical(outputs, obs.action_mask) if isinstance(space, Discrete) else SquashedGaussian(outputs)
+
+
 def soft_actions(outputs: Tensor, space: Space, obs: Observations, noise: Tensor | None) -> Tensor:
     """From the actor's outputs. Without noise, the greedy actions."""
-    policy = Categorical(outputs, obs.action_mask) if isinstance(space, Discrete) else SquashedGaussian(outputs)
+    policy = soft_policy(outputs, space, obs)
     return (policy.mode() if noise is None else policy.sample(noise)).view(-1, *space.shape or ())
 
 

@@ -125,6 +125,9 @@ class XQC(Algorithm):
     def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
         return {"actions": soft_actions(self.actor(obs), self.setup.action_space, obs, noise)}
 
+    def state_values(self, obs: Observations) -> Tensor:
+        return self.atoms.mean(self.critics([(obs, self.act(obs, None)["actions"])])).amin(0)
+
     def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
         return paced_batches(self.config, self.setup, buffer, fresh_steps)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gymnasium.spaces import Discrete
-from pettingzoo import ParallelEnv
+from pettingzoo import ParallelEnv  # type: ignore[import-untyped]
 
 _PAYOFFS = {1: [[7, 7], [7, 7]], 2: [[0, 1], [1, 8]]}
 

@@ -1,0 +1,1 @@
+"""Estimates a policy's value from logged steps, with no env."""
