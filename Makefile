@@ -7,8 +7,9 @@ INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 run: .venv/installed
 	.venv/bin/rltrain $(ARGS)
 
+# Tests start many processes, each of which would otherwise compile the source again.
 test: .venv/installed-dev
-	.venv/bin/pytest --numprocesses 2 $(ARGS)
+	env -u PYTHONDONTWRITEBYTECODE .venv/bin/pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/installed-dev
 	.venv/bin/ruff check .

@@ -42,6 +42,8 @@ CASES = {
     "hindsight": ["algorithm=dqn", "buffer=hindsight", "env.id=rltrain_plugins.envs.bit_flip:BitFlip", *REPLAY],
     "td3": ["algorithm=td3", PENDULUM, *REPLAY],
     "sac_lstm": ["algorithm=sac", PENDULUM, "model=lstm", "model.max_seq_len=4", "model.burn_in_len=3", *REPLAY],
+    "tensor_ppo": [*PPO, "env.id=rltrain_plugins.tensor_envs:CartPole"],
+    "tensor_sac": ["algorithm=sac", "env.id=rltrain_plugins.tensor_envs:Pendulum", *REPLAY],
     "dropout": [*PPO, PARTS, "model=dropout"],
     "from_numpy": [*PPO, PARTS, "connector=[shifted]"],
     "random_teammate": [

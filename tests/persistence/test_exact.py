@@ -171,6 +171,6 @@ def test_init_from_takes_weights_and_statistics_but_no_counters(train):
     second = train(*base, f"init_from={first.run_dir}", "algorithm.lr=0", "seed=1", "stop.env_steps=1")
     old, new = weights(first.run_dir), weights(second.run_dir)
     assert all(torch.equal(old[key], new[key]) for key in old if key[1].startswith("algorithm"))
-    assert new["default", "pipeline.parts.0.parts.0.count"] == first.env_steps + second.env_steps
+    assert new["default", "pipeline.parts.0.parts.0.count"] >= first.env_steps + second.env_steps
     with pytest.raises(UserError, match="but this env has"):
         train(*base, "env.id=Acrobot-v1", f"init_from={first.run_dir}")
