@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rltrain.accelerate import cuda_graph
+from rltrain.accelerate.watching import unwatched
 
 aten = torch.ops.aten
 HOST, PINNED = "host", "pinned"
@@ -45,6 +46,7 @@ def _put(tensor, place):
 
 
 @contextlib.contextmanager
+@unwatched
 def _bare():
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
         yield

@@ -68,7 +68,7 @@ class TensorEnvs:
         self._count, self._device, self._width = request.num_envs, torch.device(request.device), env.noise_width
         self._horizon = request.horizon or _ENDLESS
         self._attributes = TensorAttributes(env, self._device)
-        self._obs_like = tree_map(torch.from_numpy, zeros(seen, 0))
+        self._obs_like = tree_map(lambda leaf: torch.from_numpy(leaf)[0], zeros(seen, 1))
         self._flags = tree_map(lambda leaf: isinstance(leaf, MultiBinary), space_tree(seen))
         self._starts, self._steps = Batched(self._start), Batched(self._step)
         self._rng = np.random.default_rng(0)
@@ -142,8 +142,7 @@ class TensorEnvs:
         obs = self.env.observe(tree_map(Tensor.clone, state))
         if self._privileged and isinstance(obs, dict):
             obs = obs | {CENTRAL: obs}
-        like = tree_map(lambda leaf: leaf.new_empty(leaf.shape[1:], device="meta"), self._obs_like)
-        return self._fitted(obs, like, "observe returned obs", "the observation space's", self._flags)
+        return self._fitted(obs, self._obs_like, "observe returned obs", "the observation space's", self._flags)
 
     def _fitted(self, value: Tree, like: Tree, what: str, whose: str, flags: Tree = None) -> Tree:
         """In the structure, shapes and dtypes of `like`, where that changes no value."""
