@@ -69,7 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", nargs="*", help="by default all")
     parser.add_argument("--folder", type=Path, default=Path("outputs/fine_tuning"), help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="the defaults were tuned on seeds from 100")
+    parser.add_argument("--seed", type=int, default=1, help="the defaults were tuned on 0, and from 100 up")
     options = parser.parse_args()
     print("Each cell has the first, the lowest and the last evaluation, against the source's return.")
     for pallets in (False, True):

@@ -32,7 +32,8 @@ from rltrain.trees import Tree, flattened, tree_map
 
 log = logging.getLogger("rltrain")
 _CLOSE, _ENOUGH = 0.1, 0.7  # in half-ranges of a Box, and as a share of the steps
-_INERTIA = 30
+_INERTIA, _FLAT = 30, 10
+_REWARD_SCALE = "pipeline.scaler"
 
 
 def warm_start(config: Config, saved: PolicyFile | None, roster: Roster, env: EnvSource | None) -> None:
@@ -61,16 +62,20 @@ def warm_start(config: Config, saved: PolicyFile | None, roster: Roster, env: En
         first, teach = next(rounds), {}
         for name, teacher in teachers.items():
             student, wanted = roster.modules[name], actions_along(teacher, first[name])
-            if saved and distilling.agreement(student, wanted, first[name], 1e-3) > 0.99:
+            if saved and config.dataset.path and _renew_for_data(student, afresh[name], config, roster):
+                log.info("The statistics of %s would flatten this data, so no weights are taken after all.", saved.path)
+            elif not saved:
+                _take_statistics(student, first[name])
+            elif distilling.agreement(student, wanted, first[name], 1e-3) > 0.99:
                 continue
-            if saved and name in changed:
+            elif name in changed:
                 log.info("This run has another %s, so no weights are taken after all.", ", ".join(changed[name]))
                 keeps = "pipeline." if all(key.startswith(("model", "action")) for key in changed[name]) else ()
                 student.load_state_dict(
                     {k: v for k, v in afresh[name].items() if not k.startswith(keeps)}, strict=False
                 )
-            if not saved or (name in changed and not keeps):
-                _take_statistics(student, first[name])
+                if not keeps:
+                    _take_statistics(student, first[name])
             log.info("Distilling %s into %s.", config.init_from, student.config.algorithm)
             teach[name] = stack.enter_context(distilling.lessons(student))
         for number, episodes in enumerate(itertools.chain([first], rounds) if teach else (), 1):
@@ -84,10 +89,25 @@ def warm_start(config: Config, saved: PolicyFile | None, roster: Roster, env: En
 
 def steady_statistics(module: PolicyModule, steps: float) -> None:
     """Other statistics make another policy. So those that it starts with outweigh the `steps` that it will see."""
-    for part in module.pipeline.modules():
-        for moments in part.modules() if isinstance(part, Standardizer) else ():
-            if isinstance(moments, Moments) and moments.count:
-                moments.count.clamp_(min=_INERTIA * min(steps, 10**6))
+    for moments in _statistics(module):
+        if moments.count:
+            moments.count.clamp_(min=_INERTIA * min(steps, 10**6))
+
+
+def _statistics(module: PolicyModule) -> list[Moments]:
+    standardizers = [part for part in module.pipeline.modules() if isinstance(part, Standardizer)]
+    return [moments for part in standardizers for moments in part.modules() if isinstance(moments, Moments)]
+
+
+def _renew_for_data(module: PolicyModule, afresh: Mapping[str, object], config: Config, roster: Roster) -> bool:
+    """Starts afresh on the data's statistics, if under the inherited ones some entry would hardly vary."""
+    loaded, scales = copy.deepcopy(module.state_dict()), [moments.scale.clone() for moments in _statistics(module)]
+    module.load_state_dict(afresh)
+    _take_statistics(module, next(_logged(config, roster))[module.name])
+    if any((own.scale > _FLAT * scale).any() for own, scale in zip(_statistics(module), scales, strict=True)):
+        return True
+    module.load_state_dict(loaded)
+    return False
 
 
 def _report(student: PolicyModule, wanted: Tree, episodes: Episodes) -> None:
@@ -121,6 +141,9 @@ def _load(module: PolicyModule, saved: PolicyFile, name: str) -> bool:
     weights = saved.weights[name]
     own, theirs = _parts(module.state_dict()), _parts(weights)
     fitting = [part for part in own if own[part] == theirs.get(part)]
+    is_same = saved.outline(name)["algorithm"] == module.config.algorithm.plugin.name
+    if not is_same and _REWARD_SCALE in fitting:
+        fitting.remove(_REWARD_SCALE)  # it tells of another's discount and early failures, and would drown the rewards
     module.load_state_dict({key: weights[key] for part in fitting for key in own[part]}, strict=False)
     fresh, left = (
         [part.removeprefix("algorithm.") for part in parts if part not in fitting and part.startswith("algorithm.")]
@@ -129,10 +152,7 @@ def _load(module: PolicyModule, saved: PolicyFile, name: str) -> bool:
     if fresh or left:
         listings = (", ".join(parts) or "nothing" for parts in (left, fresh))
         log.info("Not loaded from %s: %s. Starting afresh: %s.", saved.path, *listings)
-    return (
-        len(fitting) == len(own) == len(theirs)
-        and saved.outline(name)["algorithm"] == module.config.algorithm.plugin.name
-    )
+    return is_same and len(fitting) == len(own) == len(theirs)
 
 
 def _parts(weights: Mapping[str, object]) -> dict[str, dict[str, object]]:

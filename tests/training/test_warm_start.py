@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers import TransformReward
 
 import rltrain
 from datasets.logs import bandit, write
@@ -165,3 +166,25 @@ def test_new_observations_do_not_change_a_policy_that_has_not_learned(train):
     old, new = (weights(run)["pipeline.standardizer.parts.0.mean"] for run in (first, second))
     alone = weights(train(*base, "stop.env_steps=400"))["pipeline.standardizer.parts.0.mean"]
     assert 0 < (new - old).norm() < (alone - old).norm() / 10
+
+
+def test_another_algorithm_finds_its_own_reward_scale(train):
+    base = [*SMALL, *BRIEF, "stop.env_steps=32"]
+    source = train(*base, env=lambda: TransformReward(Match(), lambda reward: 1000 * reward))
+    largest = [
+        weights(train(*base, f"algorithm={name}", f"init_from={source.run_dir}", env=Match))["pipeline.scaler.largest"]
+        for name in ("ppo", "dqn")
+    ]
+    assert largest == [1000, 1]
+
+
+@pytest.mark.parametrize(("width", "kept"), [(3, True), (100, False)])
+def test_statistics_that_would_flatten_the_data_give_way_to_its_own(train, width, kept):
+    obs = np.linspace(-1, 1, 200)[:, None]
+    wide, narrow = (write(Path(f"{k}.npz"), bandit(np.int64(obs[:, 0] > 0), np.ones(200), k * obs)) for k in (width, 1))
+    source = train("algorithm=bc", f"dataset.path={wide}", "stop.updates=200", "model.hidden=[16]")
+    run = train("algorithm=iql", f"dataset.path={narrow}", *BRIEF, f"init_from={source.run_dir}", "stop.updates=1")
+    spread = 1 / weights(run)["pipeline.standardizer.parts.0.scale"].item()
+    assert spread == pytest.approx(obs.std() * (width if kept else 1), rel=0.1)
+    probes = [[-1], [1]]
+    assert list(rltrain.load_policy(run.run_dir).act(probes)) == list(rltrain.load_policy(source.run_dir).act(probes))
