@@ -13,12 +13,12 @@ from run import HERE, measure, peer_python
 GOAL, STEPS, EVERY, EPISODES = 2500, 100_000, 5000, 5
 
 
-def with_rltrain(algorithm: str, env: str, seed: int, steps: int = STEPS) -> dict:
+def with_rltrain(algorithm: str, env: str, seed: int, *overrides: str) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         run = [f"algorithm={algorithm}", f"env.id={env}", f"seed={seed}", "compile=true", f"hydra.run.dir={folder}"]
-        run += [f"stop.env_steps={steps}", f"stop.episode_return={GOAL}"]
+        run += [f"stop.env_steps={STEPS}", f"stop.episode_return={GOAL}"]
         run += [f"eval.every_steps={EVERY}", f"eval.episodes={EPISODES}"]
-        seconds = measure([sys.executable, "-m", "rltrain", *run]).seconds
+        seconds = measure([sys.executable, "-m", "rltrain", *run, *overrides]).seconds
         result = json.loads(Path(folder, "result.json").read_text())
         rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     best = max(metrics.get("eval_return_mean", 0) for metrics in rows)
@@ -42,16 +42,21 @@ def main() -> None:
     parser.add_argument("envs", nargs="*", default=["Hopper-v5", "Walker2d-v5"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--peer-seeds", type=int, default=1)
-    parser.add_argument("--patience", type=float, default=3, help="SBX stops at this multiple of XQC's median time")
+    parser.add_argument(
+        "--patience", type=float, default=2.1, help="the others stop at this multiple of XQC's median time"
+    )
     options = parser.parse_args()
     header("Env", "Trainer", "Seconds", "Steps", "Best evaluation")
     for env in options.envs:
-        runs = {}
         for algorithm in ("xqc", "sac"):
-            with_rltrain(algorithm, env, 0, steps=1200)  # fills the compile cache
-            runs[algorithm] = [with_rltrain(algorithm, env, seed) for seed in range(options.seeds)]
-            show(env, f"`{algorithm}`", runs[algorithm])
-        patience = options.patience * statistics.median(run["seconds"] for run in runs["xqc"])
+            with_rltrain(algorithm, env, 0, "stop.updates=20")  # fills the compile cache
+        show(env, "`xqc`", runs := [with_rltrain("xqc", env, seed) for seed in range(options.seeds)])
+        patience = options.patience * statistics.median(run["seconds"] for run in runs)
+        show(
+            env,
+            "`sac`",
+            [with_rltrain("sac", env, seed, f"stop.seconds={patience}") for seed in range(options.peer_seeds)],
+        )
         for algorithm in ("SAC", "TQC", "CrossQ"):
             show(env, f"SBX {algorithm}", [with_sbx(algorithm, env, i, patience) for i in range(options.peer_seeds)])
 
