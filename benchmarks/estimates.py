@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import problems
 import torch
-from learning import CODE, header, logged, number, row
+from learning import CODE, FIRST_LOGGED_SEED, header, logged, number, row
 from run import HERE, measure, peer_python
 from scipy.stats import spearmanr
 
@@ -18,7 +18,8 @@ from rltrain.estimation.players import estimate
 from rltrain.persistence.saved_run import SavedRun
 from rltrain.serving import torch_file
 
-POLICIES, EPISODES, TRUE_EPISODES = 8, 20, 300
+POLICIES, EPISODES = 8, 20
+STARTS = POLICIES * EPISODES
 # The env, and the steps of PPO between one policy and the next.
 TASKS = {
     "CartPole": ("CartPole-v1", 1024),
@@ -32,12 +33,13 @@ def make(task: str) -> gym.Env:
 
 
 def true_value(task: str, policy: rltrain.Policy, gamma: float) -> float:
-    envs = gym.vector.SyncVectorEnv([lambda: make(task)] * TRUE_EPISODES)
-    (obs, _), weights, total = envs.reset(seed=0), np.ones(TRUE_EPISODES), 0.0
+    """From the logged episodes' starts, which is what an estimate is of."""
+    envs = gym.vector.SyncVectorEnv([lambda: make(task)] * STARTS)
+    (obs, _), weights, total = envs.reset(seed=FIRST_LOGGED_SEED), np.ones(STARTS), 0.0
     while weights.any():
         obs, rewards, terminated, truncated, _ = envs.step(policy.act(obs))
         total, weights = total + weights @ rewards, weights * gamma * ~(terminated | truncated)
-    return total / TRUE_EPISODES
+    return total / STARTS
 
 
 def prepare(task: str, folder: Path, seed: int) -> dict[str, float]:

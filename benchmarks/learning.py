@@ -18,7 +18,7 @@ from suite import OFFLINE_UNITS, ONLINE_UNITS, PROBLEM_STEPS, RARE_FAILURES, SUI
 from rltrain.report.runs import read_runs
 
 COLOURS = {"ppo": "#0072b2", "dqn": "#009e73", "sac": "#d55e00"}
-EPISODES = 50
+EPISODES, FIRST_LOGGED_SEED = 50, 10_000
 CODE = Path(problems.__file__).resolve()
 
 
@@ -165,7 +165,7 @@ def play(env: gym.Env, player, seed: int) -> list[tuple]:
 def logged(env: gym.Env, players: list, path: Path) -> str:
     """Writes an episode of each player, and returns the override that reads them."""
     env.action_space.seed(0)
-    steps = [step for seed, player in enumerate(players) for step in play(env, player, 10_000 + seed)]
+    steps = [step for seed, player in enumerate(players) for step in play(env, player, FIRST_LOGGED_SEED + seed)]
     columns = {}
     names = "observations", "actions", "rewards", "next_observations", "terminals", "timeouts"
     for name, column in zip(names, zip(*steps, strict=True), strict=True):
