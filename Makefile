@@ -9,7 +9,7 @@ run: .venv/installed
 
 # Tests start many processes, each of which would otherwise compile the source again.
 test: .venv/installed-dev
-	env -u PYTHONDONTWRITEBYTECODE .venv/bin/pytest --numprocesses 2 $(ARGS)
+	env -u PYTHONDONTWRITEBYTECODE .venv/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	.venv/bin/ruff check .

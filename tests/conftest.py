@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import json
 import logging
@@ -12,6 +13,7 @@ import stand_in_gpu
 from rltrain.accelerate import cpu_library, programs
 
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # as the command does
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 # Before any client is imported.
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "WANDB_ERROR_REPORTING": "false"}

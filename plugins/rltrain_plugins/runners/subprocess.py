@@ -16,6 +16,8 @@ from rltrain_plugins.runners.worker_runner import WorkerRunner, WorkersConfig
 # Kills its process group once its input closes, which the system does however the trainer ends. A thread of the
 # worker's could not do that while an env is stuck in native code.
 _GUARD = "trap '' HUP INT TERM; read _; kill -s KILL 0"
+# Frequent collections would scan torch's objects again and again while it is imported.
+_MAIN = f"import gc, sys; gc.set_threshold(50_000); import {__name__} as m; m._serve(int(sys.argv[1]))"
 
 
 @dataclass(kw_only=True)
@@ -50,7 +52,7 @@ class _Process:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-u", "-c", _MAIN, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=self._guard.pid,
@@ -97,7 +99,3 @@ def _serve(descriptor: int) -> None:
             connection.send_bytes(worker.handle(connection.recv_bytes(), connection.recv_bytes()))
     except (EOFError, ConnectionError):
         pass
-
-
-if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
