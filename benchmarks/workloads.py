@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 
-TORCH, GYMNASIUM = "torch==2.13.0", "gymnasium[box2d,mujoco]==1.4.0"
+TORCH, GYMNASIUM = "torch==2.16.0", "gymnasium[box2d,mujoco]==1.4.0"
 # Their pins clash, so each has an environment of its own.
 REQUIREMENTS = {
     "sb3": [

@@ -61,7 +61,7 @@ class Spaces:
     def __str__(self) -> str:
         return f"observations {self.observation} and actions {self.action}"
 
-    def fits(self, other: "Spaces") -> bool:
+    def fits(self, other: Spaces) -> bool:
         """Whether one policy can act in both. Observation bounds may differ, since nothing depends on them."""
         shapes = [tree_map(_layout, space_tree(spaces.observation)) for spaces in (self, other)]
         return shapes[0] == shapes[1] and self.action == other.action
@@ -177,7 +177,7 @@ def write_observation(target: Tree, index: Any, value: Tree, space: Space, batch
         _write(target, index, value, batch, "obs")
     except UserError:
         raise
-    except (KeyError, IndexError, TypeError, ValueError):
+    except KeyError, IndexError, TypeError, ValueError:
         got = tree_map(lambda leaf: f"{type(leaf).__name__} of shape {np.asarray(leaf, object).shape}", value)
         raise UserError(f"The observation ({got}) does not fit the observation space {space}.") from None
 

@@ -4,7 +4,7 @@ These run several times per env step, where torch's general pytree functions wou
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +21,7 @@ __all__ = [
     "tree_map",
 ]
 
-Tree: TypeAlias = Any
+type Tree = Any
 _NODES = (dict, tuple)
 
 

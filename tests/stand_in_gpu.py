@@ -173,6 +173,9 @@ class _Labels(TorchFunctionMode):
                 raise TypeError("can't convert cuda device type tensor to numpy. Use Tensor.cpu() first.")
             if func is Tensor.numpy:
                 return machine.move(args[0].detach(), HOST).numpy()
+            if func is Tensor.__setitem__ and isinstance(args[1], np.ndarray) and args[1].dtype == bool:
+                # Torch fills by a mask only where that is on the same device, as it seems to be here.
+                return func(args[0], args[1].nonzero(), args[2])
             if func is Tensor.__deepcopy__:
                 return _put(func(*args, **kwargs), place)
         if func in (Tensor.cpu, Tensor.cuda):

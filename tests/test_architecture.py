@@ -62,7 +62,7 @@ def test_few_modules_lie_outside_the_layers():
 
 
 def test_one_word_means_one_thing():
-    pattern = re.compile(r"^(?:class (\w+)|([A-Z][a-z]\w*)(?:: TypeAlias)? = (?!TypeVar))", re.M)
+    pattern = re.compile(r"^(?:(?:class|type) (\w+)|([A-Z][a-z]\w*) = )", re.M)
     names = collections.Counter(
         "".join(found) for path in CORE + PLUGINS for found in pattern.findall(path.read_text())
     )

@@ -58,7 +58,7 @@ class Accelerator:
         self.eager_acting_seconds = 5e-5
         """About what compiling saves each time that the policy acts."""
 
-    def __call__(self, function: Callable[..., Tree], *, can_wait: bool = True) -> "Compiled":
+    def __call__(self, function: Callable[..., Tree], *, can_wait: bool = True) -> Compiled:
         return Compiled(function, self, can_wait)
 
     def tensors(self, values: Tree) -> Tree:

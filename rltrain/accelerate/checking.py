@@ -29,7 +29,9 @@ class Check:
             for after, start in zip(self._after, self._before, strict=True)
         ]
         errors = self._errors(call)
-        if self._generators and not all(map(torch.equal, self._generators, torch_state(recording.program.device))):
+        if self._generators and not all(
+            map(torch.equal, self._generators, torch_state(recording.program.device), strict=True)
+        ):
             raise CompileError("it drew other random numbers than eager code.")
         if any(error > limit for error, limit in zip(errors, allowed, strict=True)):
             # Rounding alone can tip an argmax, or the sign of a gradient near 0, which Adam then follows.
@@ -51,7 +53,7 @@ class Check:
     def _errors(self, call: Call) -> list[float]:
         self._recording.undo()
         call(self._arguments)
-        return list(map(_distance, self._recording.program.fixed, self._after))
+        return list(map(_distance, self._recording.program.fixed, self._after, strict=True))
 
     def _sway(self, seed: int) -> list[float]:
         """How far the eager outcome moves when all that goes in is off by some roundings."""

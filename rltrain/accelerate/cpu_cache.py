@@ -29,7 +29,7 @@ def calls_of(library: Path) -> str | None:
     try:
         entry = json.loads(library.with_suffix(".json").read_bytes())
         return entry["calls"] if entry["sha256"] == _digest(library.read_bytes(), entry["calls"]) else None
-    except (OSError, ValueError, LookupError, TypeError):
+    except OSError, ValueError, LookupError, TypeError:
         return None
 
 

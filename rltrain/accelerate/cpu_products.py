@@ -67,7 +67,9 @@ def _product(left: Tensor, right: Tensor, *bias: Tensor, generates: bool) -> Ten
     if not _suits_onednn(rows, inner, columns, left.dtype) or (batched and left.dtype == torch.bfloat16):
         return sum(bias, left @ right)
     if batched:
-        return sum(bias, torch.stack(list(map(_by_onednn, left, right))) if len(left) <= 4 else left @ right)
+        return sum(
+            bias, torch.stack(list(map(_by_onednn, left, right, strict=True))) if len(left) <= 4 else left @ right
+        )
     return _by_onednn(left, right, *bias)
 
 

@@ -14,7 +14,7 @@ _IDLE_SECONDS = 10.0
 # Collecting garbage would take a third of the imports' time. This rltrain may be one that Python would not find.
 _MAIN = "import gc, sys; gc.disable(); sys.path += sys.argv[2:]; import rltrain.accelerate.cpu_compiler as c; c.main()"
 _lock = threading.Lock()
-_services: dict[Path, "_Service"] = {}
+_services: dict[Path, _Service] = {}
 
 
 def build(library: Path, job: dict) -> str | None:

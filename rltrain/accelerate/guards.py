@@ -104,12 +104,12 @@ class Guards:
 def _same(now: Any, then: Any) -> bool:
     """1, 1.0 and True are equal, and so are 0.0 and -0.0, but tensors treat them differently."""
     if type(now) is type(then) and isinstance(now, tuple):
-        return len(now) == len(then) and all(map(_same, now, then))
+        return len(now) == len(then) and all(map(_same, now, then, strict=True))
     return now is then or (type(now) is type(then) and isinstance(now, ATOMS) and repr(now) == repr(then))
 
 
 def _identical(now: Iterable[Any], then: list[Any]) -> bool:
-    return all(map(operator.is_, now, then))
+    return all(map(operator.is_, now, then))  # noqa: B912, as the length has a guard of its own
 
 
 def _joined(guards: Sequence[Guard]) -> Callable[[], bool]:

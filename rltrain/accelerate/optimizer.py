@@ -3,12 +3,10 @@
 import copy
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, Generic, Protocol, Self, TypeVar, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor, nn
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 @runtime_checkable
@@ -82,7 +80,11 @@ class Adam(nn.Module):
         if self.max_grad_norm is not None:
             gradient = gradient * (self.max_grad_norm / (gradient.norm() + 1e-6)).clamp(max=1.0)
         weights = self.weights
-        if self.own_steps is None and len(weights) == len(self._first) and all(map(operator.is_, weights, self._first)):
+        if (
+            self.own_steps is None
+            and len(weights) == len(self._first)
+            and all(map(operator.is_, weights, self._first, strict=True))
+        ):
             self._move(self.flat, gradient, self.mean, self.mean_square, self.steps)
             return
         steps, parts = self._separate(), iter(gradient.split([weight.numel() for weight in weights]))
@@ -142,7 +144,7 @@ def _split(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     return [part.view_as(weight) for part, weight in zip(parts, like, strict=True)]
 
 
-class Target(nn.Module, Generic[Module]):
+class Target[Module: nn.Module](nn.Module):
     """A copy of a network that takes no gradient and trails the original. Call it as you would the original."""
 
     def __init__(self, source: Module) -> None:

@@ -5,7 +5,8 @@ import functools
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR",)
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _ATTRIBUTE_WRITES = ("STORE_ATTR", "DELETE_ATTR")
 _OTHER_LOOKUPS = ("LOAD_SUPER_ATTR", "IMPORT_FROM")
 
@@ -51,7 +52,7 @@ def reads_of(code: CodeType, _file: str) -> dict[int, list[Read]]:
                 if plain[i].opname in _ATTRIBUTE_WRITES:
                     return tuple(steps), True, i + 1
                 i += 1
-            elif plain[i].opname == "LOAD_CONST" and plain[i + 1].opname == "BINARY_SUBSCR" and not joins[i + 1]:
+            elif plain[i].opname in _CONSTANT_LOADS and _subscripts(plain[i + 1]) and not joins[i + 1]:
                 steps.append(Item(plain[i].argval))
                 i += 2
             else:
@@ -80,3 +81,7 @@ def reads_of(code: CodeType, _file: str) -> dict[int, list[Read]]:
         elif op == "MATCH_CLASS":
             add(i, Read("pattern", "a class pattern", (), line))
     return found
+
+
+def _subscripts(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "BINARY_OP" and instruction.argrepr == "[]"

@@ -96,7 +96,7 @@ def record(function: Callable[..., Tree], arguments: Tree, device: torch.device 
     return recording.program
 
 
-def active() -> "Recorder | None":
+def active() -> Recorder | None:
     """The one that is taking a record now."""
     return mode if isinstance(mode := _get_current_dispatch_mode(), Recorder) else None
 
@@ -109,7 +109,7 @@ class _Name(str):
 class _StayInTorch(TorchFunctionMode):
     """Values that leave torch would come back as constants."""
 
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
 

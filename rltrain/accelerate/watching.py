@@ -6,7 +6,7 @@ import gc
 import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,6 @@ from rltrain.accelerate import purity
 from rltrain.accelerate.guards import MISSING, Site
 from rltrain.accelerate.reaching import Reach
 from rltrain.accelerate.reads import Read, reads_of
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _REFLECTION = ("getattr", "setattr", "hasattr", "delattr", "vars")
 _MODULE_PLUMBING = {"_wrapped_call_impl", "_call_impl", "inner", "__getattr__", "__setattr__"}
@@ -28,7 +26,7 @@ _STATELESS = (Tensor, type, types.ModuleType, functools.cached_property, *purity
 _unwatched: set[types.CodeType] = set()
 
 
-def unwatched(function: Function) -> Function:
+def unwatched[Function: Callable[..., Any]](function: Function) -> Function:
     """For bookkeeping that needs doing only when a record is taken."""
     _unwatched.add(function.__code__)
     return function
@@ -61,7 +59,6 @@ class Watch:
     def __enter__(self) -> None:
         self._earlier, self._collects = sys.gettrace(), gc.isenabled()
         gc.disable()  # other objects' finalizers would count as part of the call
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 traces no instruction unless this came first
         sys.settrace(self._on_call)
 
     @unwatched
@@ -139,7 +136,7 @@ class Watch:
                     self._on_read(frame, read, by_plugin)
             return on_instruction
 
-        frame.f_trace = on_instruction  # Python 3.13 needs it before the next line
+        frame.f_trace = on_instruction  # the next line has no effect without it
         frame.f_trace_opcodes = True
         return on_instruction
 
@@ -188,7 +185,7 @@ class Watch:
 
         def stand_in(*arguments: Any) -> Any:
             if not arguments:
-                return sys._getframe(1).f_locals
+                return dict(sys._getframe(1).f_locals)
             if sys.gettrace() == self._on_call and self._mute is None:
                 note(sys._getframe(1), *arguments)
             return builtin(*arguments)

@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> None:
         sys.exit(1)
 
 
-def _report(verdict: "Verdict") -> str:
+def _report(verdict: Verdict) -> str:
     facts = verdict.facts
     rows, policies = [("env", facts["env"])], facts.get("policies", {})
     for name, policy in policies.items():

@@ -81,7 +81,7 @@ def _checked_keys(overrides: list[str]) -> list[str]:
     return keys
 
 
-def _interval(table: "Outcomes", scored: list[str]) -> dict[str, float]:
+def _interval(table: Outcomes, scored: list[str]) -> dict[str, float]:
     """Whole games are resampled, since the returns of one game's agents are not independent."""
     import numpy as np
 

@@ -1,5 +1,6 @@
 """`rltrain [overrides]`, as one Hydra job or a sweep of them."""
 
+import argparse
 import contextlib
 import functools
 import operator
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
@@ -54,6 +56,7 @@ def main(arguments: list[str], resumed: Plan | None = None) -> None:
             task.sweep = stack.enter_context(launching.launched(config, arguments, resumed))
 
         _begin_sweep.set(begin_sweep)
+        vars(sys.modules["hydra.main"])["get_args_parser"] = _hydras_parser
         try:
             hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(task)()
         except _PastHydra as wrapper:
@@ -61,6 +64,17 @@ def main(arguments: list[str], resumed: Plan | None = None) -> None:
         else:
             return
         raise error
+
+
+def _hydras_parser() -> argparse.ArgumentParser:
+    """The help of one of Hydra's flags is no string, which argparse refuses (hydra#3121)."""
+    argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
+    try:
+        parser = get_args_parser()
+    finally:
+        del argparse.ArgumentParser._check_help  # type: ignore[attr-defined]
+    parser._option_string_actions["--shell-completion"].help = "Install or uninstall shell completion"
+    return parser
 
 
 def _settings_to_repeat(file: Path) -> dict[str, Any]:

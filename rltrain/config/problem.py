@@ -21,7 +21,7 @@ class DataSize:
 class Problem:
     """What a config's `suggest(problem)` gets. That method returns defaults for any settings, by their keys."""
 
-    spaces: "Spaces"
+    spaces: Spaces
     episode_steps: int | None = None
     """The time limit or the horizon, or else a dataset's longest episode, if any is known."""
     env_steps: float = math.inf

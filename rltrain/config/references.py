@@ -56,7 +56,7 @@ def with_references(raw: Any, resolved: Any) -> Any:
     if isinstance(raw, dict):
         return {key: with_references(raw[key], item) for key, item in resolved.items()}
     if isinstance(raw, list):
-        return list(map(with_references, raw, resolved))
+        return list(map(with_references, raw, resolved, strict=True))
     if not (isinstance(raw, str) and "${" in raw):
         return resolved
     return raw if VARIABLE.search(raw) and only_variables(raw) else map_strings(lambda _, text: hidden(text), resolved)

@@ -7,6 +7,7 @@ import inspect
 import os
 import re
 import sys
+from annotationlib import Format, get_annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
@@ -79,14 +80,14 @@ def plugin_entry(kind: str, reference: str) -> str:
 
 def _first_annotation(factory: Any) -> Any:
     function = factory.__init__ if inspect.isclass(factory) else factory
-    hint = next(iter(getattr(function, "__annotations__", {}).values()), None)
+    hint = next(iter(get_annotations(function, format=Format.FORWARDREF).values()), None)
     return getattr(function, "__globals__", {}).get(hint) if isinstance(hint, str) else hint
 
 
 class Register:
     """What a plugin's `rltrain_register` hook is handed."""
 
-    def __init__(self, registry: "Registry", package: str) -> None:
+    def __init__(self, registry: Registry, package: str) -> None:
         self._registry, self._package = registry, package
 
     def __call__(self, kind: str, name: str, factory: Any, config: Any = NoSettings, **declarations: Any) -> None:
@@ -177,7 +178,7 @@ class Registry:
         candidates = sorted(filter(dataclasses.is_dataclass, candidates), key=lambda c: c.__module__ != module.__name__)
         if isinstance(base.factory, str) and (method := base.factory.partition(":")[2].partition(".")[2]):
             factory = getattr(factory, method)
-        elif not inspect.signature(factory).parameters:
+        elif not inspect.signature(factory, annotation_format=Format.FORWARDREF).parameters:
             factory = functools.partial(lambda make, *_: make(), factory)
         return dataclasses.replace(
             base, name=name, factory=factory, config=[*candidates, base.config][0], package=package

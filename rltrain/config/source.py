@@ -87,7 +87,7 @@ class RegistrySource(ConfigSource):
     def __reduce__(self) -> tuple[Any, ...]:
         return RegistrySource, (self.provider, self.full_path())
 
-    def __deepcopy__(self, memo: object) -> "RegistrySource":
+    def __deepcopy__(self, memo: object) -> RegistrySource:
         return self
 
     @staticmethod

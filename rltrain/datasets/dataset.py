@@ -33,7 +33,7 @@ _MOST_BLOCKS = 2000  # of small blocks, the Python objects outweigh the values
 
 
 def read_dataset(
-    path: str | os.PathLike[str], *, spaces: "Spaces | None" = None, plugins: Sequence[str] = (), **settings: Any
+    path: str | os.PathLike[str], *, spaces: Spaces | None = None, plugins: Sequence[str] = (), **settings: Any
 ) -> Episodes:
     """Logged episodes, with actions in the env's units. The settings are the `dataset.*` keys, such as `time_limit`."""
     config = DatasetConfig(path=os.fspath(path), **settings)
@@ -61,7 +61,7 @@ class Dataset:
         self,
         config: DatasetConfig,
         *,
-        spaces: "Spaces | None" = None,
+        spaces: Spaces | None = None,
         time_limit: int | None = None,
         plugins: Sequence[str] = (),
     ) -> None:
@@ -72,7 +72,7 @@ class Dataset:
         self.spaces = spaces or self._stored_spaces()
         """Those given, or else those stored with the data. Rows are checked against them."""
 
-    def _stored_spaces(self) -> "Spaces | None":
+    def _stored_spaces(self) -> Spaces | None:
         """The stored observation space does not describe a selection of columns."""
         table, layout = self._tables[0], self._layouts[0]
         chosen = self._config.columns.get("obs", "")
@@ -135,7 +135,7 @@ class Dataset:
         if pending:
             yield _drained(pending)
 
-    def _rows(self, numbers: "_EpisodeNumbers") -> Iterator[Steps]:
+    def _rows(self, numbers: _EpisodeNumbers) -> Iterator[Steps]:
         expected, envs = None, _EpisodeNumbers()
         for file, (table, layout) in enumerate(zip(self._tables, self._layouts, strict=True)):
             resets = ResetRows(table, asking="env" in layout.roles and not table.may_normalize)
@@ -160,7 +160,7 @@ class Dataset:
                     yield rows
             resets.check()
 
-    def _last_places(self, file: int, numbers: "_EpisodeNumbers") -> dict[int, int]:
+    def _last_places(self, file: int, numbers: _EpisodeNumbers) -> dict[int, int]:
         """Where each episode's last row in a file is. Rows may come in any order, so only reading ahead can tell."""
         labels = self._layouts[file].labels
         last: dict[int, int] = {}

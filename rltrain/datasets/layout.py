@@ -28,7 +28,7 @@ _ALSO = {
 class Layout:
     """One file's columns by role."""
 
-    def __init__(self, table: Table, spaces: "Spaces | None" = None, first: "Layout | None" = None) -> None:
+    def __init__(self, table: Table, spaces: Spaces | None = None, first: Layout | None = None) -> None:
         """`first` is the layout of the dataset's first file, which sets the order of a pattern's matches."""
         self._table = table
         self._chosen = chosen = _choices(table, spaces)
@@ -49,7 +49,7 @@ class Layout:
         if "next_obs" in self.roles:
             self._pair_next_obs()
 
-    def _in_order_of(self, first: "Layout", role: str) -> list[str]:
+    def _in_order_of(self, first: Layout, role: str) -> list[str]:
         """A pattern matches in the file's order, but a feature must have one place throughout the dataset."""
         names = self.roles[role]
         ordered = _reordered(names, first.roles[role], lambda group: list(map(plain, group)))
@@ -121,7 +121,7 @@ class Layout:
         return {"rewards": np.zeros(count)} | _mapped(self._forms, vector)
 
 
-def _choices(table: Table, spaces: "Spaces | None") -> dict[str, Any]:
+def _choices(table: Table, spaces: Spaces | None) -> dict[str, Any]:
     """`dataset.columns`, and the columns that are named after the entries of a Dict space."""
     chosen = dict(table.config.columns)
     for role in chosen:

@@ -21,12 +21,12 @@ class _Extent:
     whole: bool
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "_Extent":
+    def of(cls, values: np.ndarray) -> _Extent:
         whole = values.dtype.kind != "f" or bool((values == np.rint(values)).all())
         values = np.asfortranarray(values)  # NumPy reduces along short rows ten times as slowly
         return cls(values.min(0), values.max(0), whole)
 
-    def __or__(self, other: "_Extent") -> "_Extent":
+    def __or__(self, other: _Extent) -> _Extent:
         return _Extent(np.minimum(self.low, other.low), np.maximum(self.high, other.high), self.whole and other.whole)
 
 

@@ -42,7 +42,7 @@ class Table:
     """What the decoder raises on a broken file."""
     names: Sequence[str]
     """The file's columns, which `__init__` must set. `a/b` is the entry `b` of a Dict `a`."""
-    spaces: "Spaces | None" = None
+    spaces: Spaces | None = None
     """Set by formats that store them."""
     textual = False
     """Whether the file is read with `open_text`, and so may be compressed."""

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from rltrain.spaces import Spaces
 
 
-def in_env_units(table: Table, actions: Tree, spaces: "Spaces | None") -> Tree:
+def in_env_units(table: Table, actions: Tree, spaces: Spaces | None) -> Tree:
     units = table.config.action_units
     if units == "env" or not (units or table.may_normalize):
         return actions

@@ -66,7 +66,7 @@ class Chunk:
     owned: bool = False
 
     @classmethod
-    def of_lists(cls, columns: dict[str, list], *, lookback: int = 0, t_started: int = 0) -> "Chunk":
+    def of_lists(cls, columns: dict[str, list], *, lookback: int = 0, t_started: int = 0) -> Chunk:
         """A chunk that takes over `columns`. Those that every chunk has may be left out if they are empty."""
         columns = {"obs": [], "infos": [], "actions": [], "rewards": [], **columns}
         return cls(columns, 0, lookback, len(columns["obs"]) - 1, t_started, False, False, False, {}, owned=True)
@@ -100,13 +100,13 @@ class Chunk:
     def total_reward(self) -> float:
         return float(np.sum(self.columns["rewards"][self.start : self.start + self.steps], dtype=np.float64))
 
-    def window(self, first: int, start: int, last: int) -> "Chunk":
+    def window(self, first: int, start: int, last: int) -> Chunk:
         """Other rows of the same columns. The end flags stay if the last row does."""
         terminated, truncated = (self.terminated, self.truncated) if last == self.last else (False, False)
         t_started = self.t_started + start - self.start
         return Chunk(self.columns, first, start, last, t_started, terminated, truncated, self.as_arrays, self.examples)
 
-    def shared(self) -> "Chunk":
+    def shared(self) -> Chunk:
         """The same rows, for someone whose changes must not show here."""
         return self.window(self.first, self.start, self.last)
 
@@ -172,7 +172,7 @@ class Chunk:
             columns[name].append(item)
         self.last += 1
 
-    def check_continues_with(self, other: "Chunk", whose: str = "") -> None:
+    def check_continues_with(self, other: Chunk, whose: str = "") -> None:
         if self.t_started + self.steps != other.t_started:
             raise ValueError(
                 f"The chunks{whose} do not meet: the first ends at t={self.t_started + self.steps}, "
@@ -185,7 +185,7 @@ class Chunk:
                 raise ValueError(f"The first chunk{whose} is done, so no steps can follow it.")
             self.check_outputs(other.columns)
 
-    def extend(self, other: "Chunk") -> None:
+    def extend(self, other: Chunk) -> None:
         """Add the steps of a chunk that `check_continues_with` has accepted."""
         if other.steps:
             self._prepare_for(other.columns)
@@ -200,7 +200,7 @@ class Chunk:
         self.terminated |= other.terminated
         self.truncated |= other.truncated
 
-    def to_arrays(self) -> "Chunk":
+    def to_arrays(self) -> Chunk:
         return self._rebased({name: self.arrays(name) for name in self.columns}, as_arrays=True)
 
     def get_state(self) -> dict[str, Any]:
@@ -238,7 +238,7 @@ class Chunk:
             return previous + 1
         return filled_like(previous, infos.get(name.removeprefix("infos."), 0))
 
-    def _rebased(self, columns: dict[str, Tree], *, as_arrays: bool) -> "Chunk":
+    def _rebased(self, columns: dict[str, Tree], *, as_arrays: bool) -> Chunk:
         """This chunk over `columns`, which begin at its first row."""
         examples = self.examples if self.stores_steps else {name: self._example(name) for name in self.columns}
         rows = 0, self.lookback, self.last - self.first

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from rltrain.episodes.values import object_array
 from rltrain.episodes.views import ABSENT, PRESENT, Gather, View, follows_observations, take
 from rltrain.trees import Tree
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-
 DEFAULT_POLICY = "default"
 _CHUNK_FIELDS = ("lookback", "ids", "t_started", "terminated", "truncated", "agents", "game_notes")
 
@@ -27,7 +25,7 @@ def concatenated_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return np.arange(len(shifts)) + shifts
 
 
-def takes_tensors(method: Method) -> Method:
+def takes_tensors[Method: Callable[..., Any]](method: Method) -> Method:
     """Marks a `process`, or a buffer's `add`, that copes with `Episodes` whose columns but the rewards are on a GPU.
 
     `view`, `locate` and `minibatches` do. Where all of a learner's parts are marked, a fragment that was sampled on the
@@ -75,7 +73,7 @@ class Episodes(_Remembering):
         *,
         policy: str = DEFAULT_POLICY,
         agents: Collection[Any] | None = None,
-    ) -> "Episodes":
+    ) -> Episodes:
         """Copy episodes into the layout, lookback included. A game gives one chunk per agent (among `agents`)."""
         views, notes = unpacked(episodes, agents)
         stretches = [stretch_of(view.chunk) for view in views]
@@ -94,7 +92,7 @@ class Episodes(_Remembering):
         )
 
     @classmethod
-    def concatenate(cls, parts: Iterable["Episodes"]) -> "Episodes":
+    def concatenate(cls, parts: Iterable[Episodes]) -> Episodes:
         """The chunks of all `parts`, in order. Chunks of one episode stay separate chunks."""
         parts = list(parts)
         parts = [part for part in parts if len(part)] or parts[:1]
@@ -118,7 +116,7 @@ class Episodes(_Remembering):
             **{field: joined(field) for field in _CHUNK_FIELDS},
         )
 
-    def select(self, chunks: Sequence[int] | np.ndarray | slice) -> "Episodes":
+    def select(self, chunks: Sequence[int] | np.ndarray | slice) -> Episodes:
         """A copy of the chunks that indices, a mask or a slice name."""
         if not isinstance(chunks, slice):
             chunks = np.asarray(chunks) if len(chunks) else slice(0)

@@ -2,12 +2,12 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
-Indices: TypeAlias = int | np.integer | slice | Sequence[int] | np.ndarray | None
-Positions: TypeAlias = int | Sequence[int]
+type Indices = int | np.integer | slice | Sequence[int] | np.ndarray | None
+type Positions = int | Sequence[int]
 
 
 class IndexOptions(TypedDict, total=False):

@@ -3,13 +3,13 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from rltrain.episodes.chunk import Chunk, Row
 from rltrain.episodes.views import follows_observations
 
-AgentId: TypeAlias = Hashable
-Flags: TypeAlias = tuple[bool, bool]
+type AgentId = Hashable
+type Flags = tuple[bool, bool]
 """Terminated, truncated."""
 
 
@@ -23,7 +23,7 @@ class Payments:
     times: list[int] = field(default_factory=list)
     amounts: list[float] = field(default_factory=list)
 
-    def between(self, start: int, stop: int) -> "Payments":
+    def between(self, start: int, stop: int) -> Payments:
         found = self._span(start, stop)
         return Payments(self.times[found], self.amounts[found])
 
@@ -38,7 +38,7 @@ class Payments:
             self.times.append(time)
             self.amounts.append(amount)
 
-    def extend(self, later: "Payments") -> None:
+    def extend(self, later: Payments) -> None:
         self.times += later.times
         self.amounts += later.amounts
 
@@ -59,18 +59,18 @@ class Timeline:
     """For all that have finished, even before `first`: the env time, and whether it had joined and terminated."""
     entry_rewards: Payments = field(default_factory=Payments)
 
-    def window(self, first: int, start: int, stop: int, lookback: int) -> "Timeline":
+    def window(self, first: int, start: int, stop: int, lookback: int) -> Timeline:
         terminated, truncated = (self.terminated, self.truncated) if stop == self.now else (False, False)
         exits = {agent: exit_ for agent, exit_ in self.exits.items() if exit_[0] <= stop}
         return Timeline(first, start, stop, lookback, terminated, truncated, exits, self.entry_rewards)
 
-    def end_if_deserted(self, players: "dict[AgentId, Player]") -> None:
+    def end_if_deserted(self, players: dict[AgentId, Player]) -> None:
         """End the game once all who joined have finished: as terminated if any of them terminated."""
         if players and all(player.chunk.done for player in players.values()):
             self.terminated = any(terminated for _, terminated in self.exits.values())
             self.truncated = not self.terminated
 
-    def copy(self) -> "Timeline":
+    def copy(self) -> Timeline:
         return replace(self, exits=dict(self.exits), entry_rewards=self.entry_rewards.between(self.start, self.now))
 
     def get_state(self) -> dict[str, Any]:
@@ -126,7 +126,7 @@ class Player:
         self.chunk.terminated, self.chunk.truncated = flags
         self.hanging = None
 
-    def window(self, first: int, start_row: int, stop: int) -> "Player":
+    def window(self, first: int, start_row: int, stop: int) -> Player:
         """The player from env time `first` as it stood at env time `stop`, with its step 0 at `start_row`."""
         last = self.latest_row(stop)
         hanging = None

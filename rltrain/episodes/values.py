@@ -31,7 +31,7 @@ def snapshot(item: Any) -> Any:
 def as_reward(reward: Any) -> float:
     try:
         return float(reward)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(f"A reward is one number, not {reward!r}.") from None
 
 

@@ -77,7 +77,7 @@ def _is_installed_env(module: str, name: str) -> bool:
         return False
     try:
         found = import_object(f"{module}:{name}")
-    except (ImportError, UserError):
+    except ImportError, UserError:
         return False
     return isinstance(found, type) and issubclass(found, gymnasium.Env)
 

@@ -33,7 +33,7 @@ def read(directory: Path) -> dict[str, Any] | None:
     try:
         values = json.loads((directory / RUN_FILE).read_bytes())
         return values if {"format_version", "id", "overrides", "sweep"} <= values.keys() else None
-    except (OSError, ValueError, AttributeError):
+    except OSError, ValueError, AttributeError:
         return None
 
 
@@ -51,5 +51,5 @@ def _git_state() -> dict[str, Any] | None:
 
     try:
         return {"commit": git("rev-parse", "HEAD")[0], "changed": git("diff", "--name-only", "HEAD")}
-    except (OSError, subprocess.CalledProcessError):
+    except OSError, subprocess.CalledProcessError:
         return None

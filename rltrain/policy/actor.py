@@ -150,7 +150,7 @@ class Actor:
         raw, *_ = self._step.look(self._accelerator.tensors(self.inputs), self._history)
         return self.module.batches.observations(raw)
 
-    def take_over(self, other: "Actor") -> None:
+    def take_over(self, other: Actor) -> None:
         """Go on with the episodes of another actor of as many rows."""
         self.inputs["first"][:] = other.inputs["first"]
         assign(self._history, ..., other._history)

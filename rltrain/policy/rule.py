@@ -1,6 +1,7 @@
 """A plain function, from a raw observation to an action, in the place of a policy."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,7 +38,7 @@ class Rule(PolicyModule):
         if not callable(function) or inspect.isclass(function):
             raise UserError(f"{reference} is no function. Name one that takes an observation and returns an action.")
         self.reference, self._clips = reference, clips
-        takes = inspect.signature(function).parameters
+        takes = inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
         self._call = lambda obs, info: function(obs, info=info) if "info" in takes else function(obs)
 
     def act_on(self, raw: Mapping[str, Tree], noise: torch.Tensor | None) -> dict[str, Tree]:
@@ -52,7 +53,7 @@ class Rule(PolicyModule):
                 assign(actions, row, tree_map(self._checked, structure, action))
             except UserError:
                 raise
-            except (ValueError, TypeError, LookupError):
+            except ValueError, TypeError, LookupError:
                 raise UserError(
                     f"{self.reference} returned {action!r}, which is no action of {self.spaces.action}."
                 ) from None

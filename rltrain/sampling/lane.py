@@ -130,7 +130,7 @@ class Lane:
             value = read_info(info, key, math.nan if kind == "metric" else 0.0) if key else copy.deepcopy(info)
             try:
                 column[row] = value
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 raise UserError(f"info['{key}'] is {value!r}, not numbers of shape {column.shape[1:]}.") from None
 
     def _check_mask(self, arrivals: Arrivals) -> None:

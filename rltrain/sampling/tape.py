@@ -71,7 +71,7 @@ class Tape:
         self.size = rows.stop
         return rows
 
-    def cut(self, policy: str) -> tuple[Episodes, "CutPlan"]:
+    def cut(self, policy: str) -> tuple[Episodes, CutPlan]:
         """The steps since the last cut, in new arrays. What open episodes still need moves to the tape's start."""
         plan = self._current_plan()
         columns = {}
@@ -96,7 +96,7 @@ class Tape:
             self.marks[name][: self.size] = values
         return episodes, plan
 
-    def _current_plan(self) -> "CutPlan":
+    def _current_plan(self) -> CutPlan:
         # Short fragments mostly have the shape of the one before, and planning would cost more than stepping.
         marks = {name: values[: self.size] for name, values in self.marks.items()}
         phases = self._times % self._soft_horizon if self._soft_horizon else None

@@ -157,7 +157,7 @@ def _batch_of(obs: Tree, space: Space) -> tuple[int, ...]:
         is_added = keys == ["observation"] and not (isinstance(obs, Mapping) and "observation" in obs)
         try:
             obs, space = obs if is_added else obs[keys[0]], space.spaces[keys[0]]  # type: ignore[index]
-        except (LookupError, TypeError):
+        except LookupError, TypeError:
             return ()
     shape = obs.shape if hasattr(obs, "shape") else np.asarray(obs, object).shape
     return tuple(shape[:1]) if len(shape) == len(space.shape or ()) + 1 else ()

@@ -61,7 +61,7 @@ class _FilmedSource:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.source, name)
 
-    def make(self, request: EnvRequest) -> "_FilmedEnv":
+    def make(self, request: EnvRequest) -> _FilmedEnv:
         envs = self.source.make(dataclasses.replace(request, kwargs={**request.kwargs, "render_mode": "rgb_array"}))
         fps = self.fps or (_TURNS_PER_SECOND if envs.turn_based else _FPS)
         writer = require("imageio.v2", extra="video").get_writer(

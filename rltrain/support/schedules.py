@@ -28,7 +28,7 @@ class Schedule:
     breakpoints: tuple[tuple[float, float], ...] = ()
 
     @classmethod
-    def parse(cls, given: Any, key: str) -> "Schedule":
+    def parse(cls, given: Any, key: str) -> Schedule:
         if isinstance(given, list | tuple):
             pairs = all(
                 isinstance(point, list | tuple) and len(point) == 2 and all(map(_amount, point)) for point in given

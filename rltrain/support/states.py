@@ -54,7 +54,7 @@ def load_with_version(path: Path, *, version: int) -> tuple[dict[str, Any], int]
                 return dict(state), found
     except DamagedFileError:
         raise
-    except (OSError, EOFError, LookupError, RuntimeError, TypeError, ValueError, zipfile.BadZipFile, zlib.error):
+    except OSError, EOFError, LookupError, RuntimeError, TypeError, ValueError, zipfile.BadZipFile, zlib.error:
         raise DamagedFileError(f"{path} is missing or damaged, or rltrain did not write it.") from None
     raise UserError(f"{path} has format version {found}, and this rltrain reads up to {version}. Upgrade rltrain.")
 

@@ -29,7 +29,7 @@ class Objective:
     minimize: bool
 
     @classmethod
-    def parse(cls, text: str) -> "Objective":
+    def parse(cls, text: str) -> Objective:
         return cls(text.removeprefix("-"), text.startswith("-"))
 
     def value(self, metrics: dict[str, Any]) -> float | None:
@@ -74,7 +74,7 @@ class JobRecord:
     seeds: list[int] = field(default_factory=list)
 
     @property
-    def runs(self) -> list["JobRecord"]:
+    def runs(self) -> list[JobRecord]:
         """The job itself, or its share for each of its seeds."""
         return [
             JobRecord(self.number, f"{self.folder}/seed-{seed}", [*self.overrides, f"seed={seed}"], self.error)
@@ -171,6 +171,6 @@ def _read(path: Path, record_class: Any) -> Any:
         found = values.pop("format_version")
         if found <= FORMAT_VERSION:
             return record_class(**values)
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except ValueError, KeyError, TypeError, AttributeError:
         raise UserError(f"{path} is damaged, or rltrain did not write it. Each run still resumes alone.") from None
     raise UserError(f"{path} has format version {found}, and this rltrain reads up to {FORMAT_VERSION}. Upgrade it.")

@@ -44,4 +44,4 @@ def ranking(sweep: SweepFolder, objective: Objective) -> str:
 def _aligned(rows: Sequence[Sequence[str]]) -> str:
     """The last column is text, and the others are set to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join([*map(str.rjust, row[:-1], widths), row[-1]]).rstrip() for row in rows)
+    return "\n".join("  ".join([*map(str.rjust, row[:-1], widths, strict=False), row[-1]]).rstrip() for row in rows)

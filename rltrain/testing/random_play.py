@@ -93,7 +93,7 @@ class RandomPlay:
             done += count
         return done
 
-    def make(self, request: EnvRequest) -> "RandomPlay":
+    def make(self, request: EnvRequest) -> RandomPlay:
         self._envs = self._source.make(request)
         self.turn_based, self.state_dict, self.close = self._envs.turn_based, self._envs.state_dict, self._envs.close
         return self

@@ -25,7 +25,7 @@ class Budget:
     seconds: float
 
     @classmethod
-    def of(cls, stop: StopConfig, *, online: bool) -> "Budget":
+    def of(cls, stop: StopConfig, *, online: bool) -> Budget:
         """The default budget applies only where the user set no stop condition."""
         env_steps, updates = stop.env_steps, stop.updates
         if env_steps and not online:

@@ -15,10 +15,10 @@ class Level(NamedTuple):
     error: float
 
     @classmethod
-    def of(cls, returns: np.ndarray) -> "Level":
+    def of(cls, returns: np.ndarray) -> Level:
         return cls(float(returns.mean()), float(returns.std()) / math.sqrt(max(1, len(returns) - 1)))
 
-    def above(self, other: "Level", errors: float) -> bool:
+    def above(self, other: Level, errors: float) -> bool:
         rounding = 1e-6 * abs(other.mean)
         return self.mean - other.mean > errors * math.hypot(self.error, other.error) + rounding
 

@@ -52,7 +52,7 @@ class Result:
     """All of `result.json`: the above, and the last value of every metric."""
 
     @classmethod
-    def read(cls, run_dir: Path) -> "Result":
+    def read(cls, run_dir: Path) -> Result:
         values = json.loads((run_dir / RESULT_FILE).read_bytes())
         return cls(run_dir=run_dir, metrics=values, **{name: values[name] for name in _HEADLINE})
 

@@ -42,6 +42,7 @@ class XQCConfig(SACConfig):
 
     def suggest(self, problem: Problem) -> dict[str, Any]:
         chosen = super().suggest(problem) | {"algorithm.target_entropy": -flatdim(problem.spaces.action) / 2}
+        chosen |= {"buffer.n_step": 3}  # with 1, Hopper often learns to dive and never to hop
         return {key: value for key, value in chosen.items() if key != "algorithm.initial_alpha"}
 
 

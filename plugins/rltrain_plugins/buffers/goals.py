@@ -26,7 +26,7 @@ class GoalRules:
         try:
             self.terminates = bool(call(_TERMINATED, goals[0], goals[0], {}))
             """Whether reaching a goal ends an episode."""
-        except (UserError, NotImplementedError):  # the method is optional
+        except UserError, NotImplementedError:  # the method is optional
             self.terminates = False
         # A method for single goals may accept a batch and get it wrong. No axis of a goal is as long as this one.
         achieved = goals[np.arange(max((2, *goals.shape[1:])) + 1) % len(goals)]
@@ -36,7 +36,7 @@ class GoalRules:
             one_by_one = self._on_rows(method, achieved, desired)
             try:
                 at_once = call(method, achieved, desired, np.full(len(achieved), {}))
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 continue
             self._takes_batches[method] = np.shape(at_once) == one_by_one.shape and np.allclose(at_once, one_by_one)
 

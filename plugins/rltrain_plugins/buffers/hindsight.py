@@ -54,7 +54,7 @@ class HindsightBuffer(PrioritizedBuffer):
         goals = self._read("obs", self._ring.slots(self._ring.oldest + np.arange(min(len(self), 8))), ACHIEVED)
         return GoalRules(lambda *arguments: self._env.call(*arguments)[0], goals)
 
-    def add(self, episodes: "Episodes | SingleAgentEpisode") -> None:
+    def add(self, episodes: Episodes | SingleAgentEpisode) -> None:
         episodes = episodes if isinstance(episodes, Episodes) else Episodes.from_episodes([episodes])
         if not len(rows := episodes.step_rows):
             return

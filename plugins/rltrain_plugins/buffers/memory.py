@@ -4,7 +4,6 @@ import contextlib
 import math
 import mmap
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from numpy.typing import DTypeLike
 
 from rltrain import UserError
 
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13 on
 _HUGE_PAGES_FROM = 1 << 24
 
 
@@ -24,7 +22,7 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike, directory: str | None = N
     if directory is None:
         if not hasattr(mmap, "MAP_PRIVATE"):  # Windows, which also backs a page only once it is written
             return np.zeros(shape, dtype)
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_NORESERVE)
         advice = "MADV_HUGEPAGE" if size >= _HUGE_PAGES_FROM else "MADV_NORMAL"  # random reads are bound by the TLB
     else:
         with tempfile.TemporaryFile(prefix="rltrain-replay-", dir=directory) as file:

@@ -46,7 +46,7 @@ class PrioritizedBuffer(ReplayBuffer):
         self._largest_mass, self.prioritized = 1.0, self.config.alpha > 0
         self._beta = self.spec.hyperparameter("beta", self.config.beta, self.config.beta_schedule, final=1.0)
 
-    def add(self, episodes: "Episodes | SingleAgentEpisode") -> None:
+    def add(self, episodes: Episodes | SingleAgentEpisode) -> None:
         first = self._ring.added
         super().add(episodes)
         count = min(self._ring.added - first, self.capacity)

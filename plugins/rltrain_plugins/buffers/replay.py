@@ -75,7 +75,7 @@ class ReplayBuffer(ABC):
     def __len__(self) -> int:
         return min(self._ring.added, self.capacity)
 
-    def add(self, episodes: "Episodes | SingleAgentEpisode") -> None:
+    def add(self, episodes: Episodes | SingleAgentEpisode) -> None:
         """Store the steps. A chunk that starts where a stored chunk of its episode ends is joined to it."""
         if self._closed:
             raise UserError("This buffer has been closed.")

@@ -31,7 +31,7 @@ class TeamBuffer(PrioritizedBuffer):
             steps = self.team_size * (self.spec.seq_len or 1)
             raise UserError(f"A team of {self.team_size} does not fit in a batch. Pass algorithm.batch_size={steps}.")
 
-    def add(self, episodes: "Episodes | SingleAgentEpisode") -> None:
+    def add(self, episodes: Episodes | SingleAgentEpisode) -> None:
         """A game's chunks must come together, and cover the same env steps."""
         episodes = episodes if isinstance(episodes, Episodes) else Episodes.from_episodes([episodes])
         if episodes.steps > self.capacity:

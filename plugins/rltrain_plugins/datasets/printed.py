@@ -38,7 +38,7 @@ def mapping(text: str) -> dict[Any, Any] | None:
     """Of a bare dict or list of pairs, or `None` if it holds anything but literals."""
     try:
         return dict(ast.literal_eval(text))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+    except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
         return None
 
 

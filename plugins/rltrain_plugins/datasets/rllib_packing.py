@@ -40,7 +40,7 @@ class Unpacker:
             else:
                 arrays = np.stack([_parsed(other)[0] for other in pickles])
             return arrays.astype(arrays.dtype.newbyteorder("="))
-        except (ValueError, TypeError, RuntimeError):
+        except ValueError, TypeError, RuntimeError:
             self._table.check_unpacked(self.size)
             raise self._table.error(
                 f"'{name}' holds neither numbers nor compressed arrays of numbers in one shape, and unpickling "

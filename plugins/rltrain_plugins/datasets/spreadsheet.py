@@ -124,7 +124,7 @@ class CsvTable(Table):
             delimiter=self._delimiter,
             decimal=self._decimal or ".",
         ):
-            yield dict(zip(names, map(array, names, columns), strict=True)), len(columns[0])
+            yield dict(zip(names, map(array, names, columns, strict=True), strict=True)), len(columns[0])
 
     def _cells(
         self, rows: Sequence[tuple[int, list[str]]], names: Sequence[str], labels: Collection[str]

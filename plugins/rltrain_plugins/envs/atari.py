@@ -1,6 +1,5 @@
 """`env=atari`: ale-py's own vector env, which emulates and preprocesses in C++ threads."""
 
-import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from rltrain.errors import require, unknown
 from rltrain.protocols import Agent, BatchedEnv, EnvRequest
 from rltrain.spaces import Spaces
 from rltrain_plugins.envs import factories
+from rltrain_plugins.envs.coercion import signature
 from rltrain_plugins.envs.native import NativeEnv
 
 _WHOLE_GAMES = "Episodes are whole games, so that returns are true scores."
@@ -59,7 +59,7 @@ class AtariSource:
         for name, (value, reason) in _FIXED.items():
             if given.setdefault(name, value) != value:
                 raise UserError(f"env=atari does not take {name}={given[name]}. {reason}")
-        bound = inspect.signature(self._vector_class).bind(**given | {"num_envs": request.num_envs})
+        bound = signature(self._vector_class).bind(**given | {"num_envs": request.num_envs})
         bound.apply_defaults()
         arguments = bound.arguments
         if not isinstance(arguments["frameskip"], int) or arguments["frameskip"] < 1:

@@ -111,7 +111,7 @@ def equal(first: Any, second: Any) -> bool:
     if type(first) is not type(second):
         return False
     if isinstance(first, list | tuple):
-        return len(first) == len(second) and all(map(equal, first, second))
+        return len(first) == len(second) and all(map(equal, first, second, strict=True))
     if isinstance(first, dict):
         return equal(list(first.items()), list(second.items()))
     if isinstance(first, np.ndarray | np.generic):

@@ -2,12 +2,13 @@
 
 import contextlib
 import enum
+import functools
 import inspect
 import json
 import pathlib
 import sys
-import types
 import typing
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,17 +16,20 @@ import numpy as np
 
 from rltrain import UserError
 
+# An annotation may name what is imported for type checkers alone.
+signature = functools.partial(inspect.signature, annotation_format=Format.FORWARDREF)
+
 
 def as_meant(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """By each parameter's annotation, or else by its default."""
-    parameters, result = inspect.signature(function).parameters, dict(kwargs)
+    parameters, result = signature(function).parameters, dict(kwargs)
     names = vars(sys.modules.get(getattr(function, "__module__", ""), typing))
     for name in kwargs.keys() & parameters.keys():
         hint, default = parameters[name].annotation, parameters[name].default
         if isinstance(hint, str):
             with contextlib.suppress(Exception):  # it may name what is imported for type checkers alone
                 hint = eval(hint, {"np": np, **vars(typing), **names})
-        if hint is inspect.Parameter.empty or isinstance(hint, str):
+        if hint is inspect.Parameter.empty or isinstance(hint, str | typing.ForwardRef):
             hint = _type_of_default(default, kwargs[name])
         result[name] = _converted(kwargs[name], hint, name)
     return result
@@ -42,7 +46,7 @@ def _type_of_default(default: Any, value: Any) -> Any:
 
 def _converted(value: Any, hint: Any, name: str) -> Any:
     kind, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if kind in (typing.Union, types.UnionType):
+    if kind is typing.Union:
         if value == "None" and type(None) in arguments:
             return None
         if any(option is type(value) or option is Any for option in arguments):

@@ -1,14 +1,13 @@
 """Finding and calling what the user names in `env.id` and `env.wrappers`."""
 
 import functools
-import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from rltrain import UserError, import_module, import_object
 from rltrain.errors import unknown
-from rltrain_plugins.envs.coercion import as_meant
+from rltrain_plugins.envs.coercion import as_meant, signature
 
 _MOST_ENVS = 2**16
 
@@ -27,7 +26,7 @@ def find(reference: str, registered: Callable[[], Mapping[str, Any]]) -> Any:
         return [spec for key, spec in registered().items() if name in (key, re.sub(r"-v\d+$", "", key))]
 
     register = getattr(module, "register_envs", None) if source else None
-    if register and not versions() and not inspect.signature(register).parameters:
+    if register and not versions() and not signature(register).parameters:
         register()  # as MinAtar wants
     if not versions():
         hint = "For an env of another package, write module:Name-v0."
@@ -46,7 +45,7 @@ def make_many(make: Callable[[], Any], count: int) -> list[Any]:
 
 
 def check_kwargs(function: Callable[..., Any], names: Iterable[str], what: str) -> None:
-    parameters = inspect.signature(function).parameters
+    parameters = signature(function).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in (name for name in names if name not in parameters):
             raise unknown(f"{what} argument", name, parameters)
@@ -60,7 +59,7 @@ def wrapper(entry: Any, default_module: str) -> Callable[[Any], Any]:
     wrap = import_object(name if ":" in name else f"{default_module}:{name}")
     check_kwargs(wrap, kwargs, name)
     try:
-        inspect.signature(wrap).bind(None, **kwargs)
+        signature(wrap).bind(None, **kwargs)
     except TypeError as error:
         raise UserError(f"The wrapper {name} is {error}. Write it as {{id: {name}, kwargs: {{...}}}}.") from None
     return functools.partial(wrap, **as_meant(wrap, kwargs))

@@ -56,7 +56,7 @@ class Fork:
         """The result, or the exception, which is left to the caller to raise once every copy has answered."""
         try:
             return pickle.loads(self._channel.receive())
-        except (EOFError, OSError):
+        except EOFError, OSError:
             code = self._process.wait()
             how = signal.strsignal(-code) if code and code < 0 else f"exit code {code}"
             return UserError(

@@ -1,7 +1,6 @@
 """Single Gymnasium envs: a registered id, or a class or factory of the user's."""
 
 import functools
-import inspect
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +12,7 @@ from rltrain.errors import install_hint
 from rltrain.protocols import Agent, BatchedEnv, EnvRequest
 from rltrain.spaces import MASK, Spaces
 from rltrain_plugins.envs import adapters, contract, factories, snapshot
-from rltrain_plugins.envs.coercion import as_meant
+from rltrain_plugins.envs.coercion import as_meant, signature
 from rltrain_plugins.envs.gymnasium_config import GymnasiumConfig
 from rltrain_plugins.envs.isolation import is_isolated
 from rltrain_plugins.envs.looping import LoopingEnv
@@ -138,7 +137,7 @@ def construct(config: GymnasiumConfig, target: Any, overlay: Mapping[str, Any] |
 
 
 def _lacks_limit(target: Any) -> bool:
-    return callable(target) and _LIMIT not in inspect.signature(target).parameters
+    return callable(target) and _LIMIT not in signature(target).parameters
 
 
 def _check_parts(env: gym.Env, config: GymnasiumConfig) -> None:

@@ -101,7 +101,7 @@ class LoopingEnv:
                 obs, reward, terminated, truncated, info = result
                 rewards[i], ends = reward, bool(terminated or truncated)
                 usual = reward is not None and (type(info) is dict or isinstance(info, Mapping))
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 usual = False
             if not usual:
                 obs, rewards[i], terminated, truncated, info = contract.mended_step(env, result)

@@ -211,7 +211,7 @@ class MultiAgentEnv:
                 return False
         self._actors = state["actors"]
         seen = self._seen()
-        return len(seen) == len(state["seen"]) and all(map(np.array_equal, seen, state["seen"]))
+        return len(seen) == len(state["seen"]) and all(map(np.array_equal, seen, state["seen"], strict=True))
 
     def _take_actors(self) -> list[tuple[int, int]]:
         self._arrivals()

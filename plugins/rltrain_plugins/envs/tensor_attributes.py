@@ -27,7 +27,7 @@ class _Copy:
         vars(self).update(_mapped(lambda tensor, _: tensor.numpy(force=True), vars(env), vars(env)))
 
     @property
-    def unwrapped(self) -> "_Copy":
+    def unwrapped(self) -> _Copy:
         return self
 
 

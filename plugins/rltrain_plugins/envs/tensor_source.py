@@ -1,6 +1,5 @@
 """A `TensorEnv` behind the batched interface."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from rltrain.protocols import Agent, Arrivals, EnvRequest, Transition
 from rltrain.spaces import CENTRAL, Spaces, space_tree, zeros
 from rltrain.trees import Tree, as_arrays, assign, branches, tree_map
 from rltrain_plugins.envs import adapters, factories
-from rltrain_plugins.envs.coercion import as_meant
+from rltrain_plugins.envs.coercion import as_meant, signature
 from rltrain_plugins.envs.gymnasium_config import GymnasiumConfig
 from rltrain_plugins.envs.tensor_attributes import TensorAttributes
 
@@ -32,12 +31,12 @@ class TensorSource:
     def agents(self) -> Mapping[Agent, Spaces]:
         return {None: self._spaces}
 
-    def make(self, request: EnvRequest) -> "TensorEnvs":
+    def make(self, request: EnvRequest) -> TensorEnvs:
         if request.infos:
             raise UserError(
                 f"{self.name} is a tensor env, and has no infos. Leave out metrics.info and connectors that read them."
             )
-        kwargs, takes = self._config.kwargs | dict(request.kwargs), inspect.signature(self._target).parameters
+        kwargs, takes = self._config.kwargs | dict(request.kwargs), signature(self._target).parameters
         limit = None if "max_episode_steps" in takes else kwargs.pop("max_episode_steps", None)
         if "render_mode" not in takes:
             kwargs.pop("render_mode", None)

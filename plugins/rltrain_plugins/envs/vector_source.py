@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from rltrain import UserError
 from rltrain.protocols import Agent, BatchedEnv, EnvRequest
 from rltrain.spaces import Spaces
 from rltrain_plugins.envs import factories, simulators
+from rltrain_plugins.envs.coercion import signature
 from rltrain_plugins.envs.gymnasium_config import GymnasiumConfig
 from rltrain_plugins.envs.gymnasium_source import construct
 from rltrain_plugins.envs.rounds import Rounds
@@ -27,7 +27,7 @@ _NORMALIZERS = gym.wrappers.vector.NormalizeObservation | gym.wrappers.vector.No
 def takes_num_envs(config: GymnasiumConfig, target: Any) -> bool:
     """Whether the run may choose the count. One that the user has bound stays."""
     bound = config.kwargs | getattr(target, "keywords", {})
-    return callable(target) and "num_envs" in inspect.signature(target).parameters and "num_envs" not in bound
+    return callable(target) and "num_envs" in signature(target).parameters and "num_envs" not in bound
 
 
 class VectorSource:
@@ -128,7 +128,7 @@ class VectorSource:
 
     def _added_limit(self, overlay: Mapping[str, Any]) -> int | None:
         """A time limit in the kwargs that the factory does not take."""
-        own = not callable(self._target) or _LIMIT in inspect.signature(self._target).parameters
+        own = not callable(self._target) or _LIMIT in signature(self._target).parameters
         return None if own else (self._config.kwargs | dict(overlay)).get(_LIMIT)
 
     def _adopt(self, made: Any, asked: int | None = None) -> Completed:

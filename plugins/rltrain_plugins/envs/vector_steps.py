@@ -87,7 +87,7 @@ class Completed(VectorWrapper):
 
     def own_step(self, actions: Tree) -> tuple[Any, Any, Any, Any, Any]:
         obs, *vectors, info = self.env.step(actions)
-        rewards, terminated, truncated = map(self._vector, _STEP, vectors)
+        rewards, terminated, truncated = map(self._vector, _STEP, vectors, strict=True)
         terminated = terminated != 0
         truncated = (truncated != 0) & ~terminated
         obs, mask = self._observations(obs), self._mask(info, terminated) if self._masked else None

@@ -73,7 +73,7 @@ class _Process:
             self._connection.send_bytes(request)
             self._connection.send_bytes(weights or b"")
             return self._connection.recv_bytes()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             code = self._process.wait()
             raise ConnectionError(signal.strsignal(-code) if code < 0 else f"exit code {code}") from None
 
@@ -97,5 +97,5 @@ def _serve(descriptor: int) -> None:
     try:
         while True:
             connection.send_bytes(worker.handle(connection.recv_bytes(), connection.recv_bytes()))
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         pass

@@ -135,7 +135,7 @@ class Gear(enum.Enum):
     high = "h"
 
 
-def typed(a: tuple[int, int], b: "np.ndarray | None", c: Path, d: Gear, e: int, f: str, size=(1, 1), n=1, x=1, y=0.5):
+def typed(a: tuple[int, int], b: np.ndarray | None, c: Path, d: Gear, e: int, f: str, size=(1, 1), n=1, x=1, y=0.5):
     pass
 
 

@@ -109,6 +109,8 @@ def batched(processes, **request):
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "LunarLander-v3", "Hopper-v5", "FrozenLake-v1"])
 def test_no_number_depends_on_where_the_envs_step(train, outcome, idle, forked, name):
+    if name == "LunarLander-v3":
+        pytest.importorskip("Box2D")
     given = [*SMALL, f"env.id={name}", "runner.horizon=25"]
     alone = outcome(train(*given, WHOLE, "env.processes=1"))
     assert not forked

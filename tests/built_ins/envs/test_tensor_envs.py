@@ -218,8 +218,8 @@ def test_a_batch_of_indices_picks_and_writes_as_each_does_alone(parts):
     index = ", ".join(parts)
     exec(f"def f(t, i, j):\n t = t.clone()\n got = t[{index}] + 0\n t[{index}] = -1\n return got, t", names)
     arguments = torch.arange(54.0).view(2, 3, 3, 3), torch.tensor([0, 2]), torch.tensor([-1, 1])
-    alone = [torch.stack(results) for results in zip(*map(names["f"], *arguments), strict=True)]
-    assert all(map(torch.equal, rltrain.Batched(names["f"])(*arguments), alone))
+    alone = [torch.stack(results) for results in zip(*map(names["f"], *arguments, strict=True), strict=True)]
+    assert all(map(torch.equal, rltrain.Batched(names["f"])(*arguments), alone, strict=True))
 
 
 @pytest.mark.usefixtures("scratch")

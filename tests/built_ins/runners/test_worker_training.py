@@ -25,7 +25,7 @@ def test_a_resumed_run_equals_a_whole_one(runner, tmp_path):
     assert rltrain.resume(tmp_path / "parts", ["stop.env_steps=90"], callbacks=[rest]).env_steps == 90
 
     expected, resumed = (list(w.run.learners["default"].module.parameters()) for w in (whole, rest))
-    assert all(map(torch.equal, expected, resumed))
+    assert all(map(torch.equal, expected, resumed, strict=True))
     assert len(rest.fragments) == 3
     assert {(episode.env, episode.length) for episode in whole.episodes} == {(0, 4), (1, 4), (2, 4)}
     observations = whole.fragments[0].columns["obs"]
