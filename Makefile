@@ -1,5 +1,5 @@
 # Each target sets up what it needs in .venv, with the versions in constraints.txt.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: run test lint bench

@@ -12,7 +12,7 @@ from rltrain.trees import leaves
 
 _OPTIONS = {
     "fallback_random": True,  # the numbers that eager code draws
-    "loop_ordering_after_fusion": False,  # torch 2.11 fails on the PPO step with it
+    "loop_ordering_after_fusion": False,  # it has failed on the PPO step
     # Kernels chosen by timing would differ from run to run.
     "triton.autotune_pointwise": False,
     "deterministic": True,

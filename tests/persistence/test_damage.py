@@ -199,7 +199,7 @@ def test_a_run_records_what_made_it_and_outlives_its_source_files(train, tmp_pat
     (project / "game.py").write_text("from probes import Counter as Game  # edited\n")
     run_dir = train(*DQN, "env.id=game.py:Game", "stop.env_steps=20").run_dir
     record = json.loads((run_dir / "run.json").read_text())
-    assert record["packages"]["torch"] == torch.__version__
+    assert record["packages"]["torch"] == torch.__version__.partition("+")[0]
     assert record["git"]["commit"] == subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
     assert record["git"]["changed"] == ["game.py"]
     monkeypatch.chdir(tmp_path)

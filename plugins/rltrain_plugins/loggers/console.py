@@ -1,11 +1,15 @@
 """A progress bar with the return, the rate and the time left."""
 
 import sys
+import threading
 from collections.abc import Mapping
 
 from tqdm import tqdm
 
 from rltrain import Logger, Run
+
+# Its own lock is one between processes, which starts a process to track it.
+tqdm.set_lock(threading.RLock())
 
 
 class ConsoleLogger(Logger):

@@ -26,7 +26,7 @@ def cluster(own_ray):
         yield json.loads(next(line for line in process.stdout if line.startswith(b"{")))
 
 
-@pytest.fixture(params=["subprocess", "ray"])
+@pytest.fixture(params=["subprocess", pytest.param("ray", marks=pytest.mark.slow)])
 def runner(request):
     """The overrides that select it."""
     if request.param == "subprocess":
