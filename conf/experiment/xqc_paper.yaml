@@ -3,6 +3,7 @@ defaults:
   - override /algorithm: xqc
 env: {id: HalfCheetah-v5}
 # The sizes and pace of Palenicek et al. 2025, which want a GPU.
+buffer: {n_step: 1}
 model: {hidden: [256, 256, 256, 256]}
 algorithm:
   critic_hidden: [512, 512, 512, 512]
