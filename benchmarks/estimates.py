@@ -59,9 +59,9 @@ def prepare(task: str, folder: Path, seed: int) -> dict[str, float]:
 
 
 def with_rltrain(file: str, log: Path) -> dict:
-    start = time.perf_counter()
+    start = time.process_time()
     metrics = estimate(SavedRun(file, [f"dataset.path='{log}'"]), with_env=False)
-    return metrics | {"seconds": time.perf_counter() - start}
+    return metrics | {"seconds": time.process_time() - start}
 
 
 def with_d3rlpy(truth: dict[str, float], log: Path) -> list[dict]:
@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    header("Task", "True values", "Estimator", "Rank correlation", "Median error", "In the interval", "Seconds each")
+    header("Task", "True values", "Estimator", "Rank correlation", "Median error", "In the interval", "CPU seconds")
     for task in options.tasks:
         truth = prepare(task, folder := options.folder.resolve() / f"{task}-{options.seed}", options.seed)
         results = {"rltrain": [with_rltrain(file, folder / "log.npz") for file in truth]}

@@ -34,7 +34,7 @@ def main(path: str, gamma: str, *programs: str) -> None:
         names = [
             name.replace("obs", "observations", 1).replace(".", "/") for name in json.loads(*notes.values())["inputs"]
         ]
-        start = time.perf_counter()
+        start = time.process_time()
         chosen = scaled(policy(*(torch.from_numpy(data[name]) for name in names))[0].numpy())
         # The policy's action rides along in the observation, which spares d3rlpy a call of the policy at each update.
         carried, width = np.hstack([obs, np.float32(chosen).reshape(len(obs), -1)]), obs.shape[1]
@@ -57,7 +57,7 @@ def main(path: str, gamma: str, *programs: str) -> None:
         quiet = {"logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "show_progress": False}
         fqe.fit(dataset, n_steps=UPDATES, n_steps_per_epoch=UPDATES, **quiet)
         value = unit * fqe.predict_value(carried[firsts], chosen[firsts]).mean()
-        results.append({"estimated_value": float(value), "seconds": time.perf_counter() - start})
+        results.append({"estimated_value": float(value), "seconds": time.process_time() - start})
     print(json.dumps(results))
 
 

@@ -25,6 +25,7 @@ from rltrain.trees import Tree, leaves, tree_map
 _FITS, _STUDENT_T = 4, 3.18  # and the 97.5% point of their spread
 _MOST_STEPS, _MOST_INPUTS, _LONGEST = 100_000, 2048, 20_000
 _NEIGHBOURS, _NEAR, _LEAST_COVERAGE = 32, 0.2, 0.8
+_LONG_EPISODES, _MOST_OUTLASTING = 0.95, 1.25  # a quantile of the logged lengths, and how far the policy's may pass it
 
 
 def can_estimate(spaces: Spaces) -> bool:
@@ -66,17 +67,22 @@ class Estimator:
         with global_generators(self._seed):
             both = episodes.columns["actions"], actions_along(module, episodes)
             logged, chosen = (self._action_features(module, actions) for actions in both)
-            values, coverage = self._fits(logged, chosen), _coverage(self._features[rows], logged[rows], chosen[rows])
+            values, lasting = self._fits(logged, chosen)
+            coverage = _coverage(self._features[rows], logged[rows], chosen[rows])
             second = None
             if isinstance(self._spaces.action, Discrete):
                 choices = logged[rows].argmax(1), chosen[rows].argmax(1)
                 second = importance_value(self._features[rows], *choices, self._rewards, episodes.lengths, self._gamma)
-        if coverage < _LEAST_COVERAGE and not self._warned:
-            self._warned = True
-            logging.getLogger("rltrain").warning(
-                "The policy acts too far from the data for the estimate to mean much: at %.0f%% of the logged "
-                "observations, no like step has its action. Log more varied actions, or keep closer to the data.",
-                100 * (1 - coverage),
+        long = int(np.quantile(episodes.lengths, _LONG_EPISODES))
+        if coverage < _LEAST_COVERAGE:
+            self._warn(
+                f"at {1 - coverage:.0%} of the logged observations, no like step has its action. Log more varied "
+                "actions, or keep closer to the data."
+            )
+        elif lasting > _MOST_OUTLASTING * (self._gamma ** np.arange(long)).sum():
+            self._warn(
+                f"{_LONG_EPISODES:.0%} of the logged episodes end within {long:,} steps, and its own would go on well "
+                "past that. Log longer episodes, or look less far ahead with a lower eval.gamma."
             )
         middle, margin = values.mean().item(), _STUDENT_T * values.std(ddof=1).item()
         return {
@@ -88,6 +94,13 @@ class Estimator:
             "estimate_coverage": coverage,
             "estimate_gamma": self._gamma,
         }
+
+    def _warn(self, why: str) -> None:
+        if not self._warned:
+            self._warned = True
+            logging.getLogger("rltrain").warning(
+                "The policy acts too far from the data for the estimate to mean much: %s", why
+            )
 
     def _action_features(self, module: PolicyModule, actions: Tree) -> Tensor:
         """Choices are one-hot, and bounded amounts span [-1, 1]. Others take the spread of the logged ones."""
@@ -102,8 +115,11 @@ class Estimator:
         logged = features(self._episodes.columns["actions"])[self._rows]
         return (features(actions) - logged.mean(0)) / (2 * logged.std(0, correction=0) + 1e-9)
 
-    def _fits(self, logged: Tensor, chosen: Tensor) -> np.ndarray:
-        """Each has weights of its own for the episodes, as in a Bayesian bootstrap, and a network of its own."""
+    def _fits(self, logged: Tensor, chosen: Tensor) -> tuple[np.ndarray, float]:
+        """Their values, and the discounted length of the policy's episodes.
+
+        Each has weights of its own for the episodes, as in a Bayesian bootstrap, and a network of its own.
+        """
         episodes, rows, unit = self._episodes, self._rows, np.abs(self._rewards).mean() or 1.0
         own = torch.cat([self._features, 2 * chosen], 1)
         steps = fitted_q.Transitions(
@@ -115,14 +131,14 @@ class Estimator:
             horizons=torch.from_numpy(self._horizons),
         )
         stretches = np.cumsum(_times(episodes.lengths) % max(1, len(rows) // 20) == 0) - 1  # if episodes are few
-        values, bearing = [], relevance(steps)
+        values, (bearing, lasting) = [], relevance(steps)
         for _ in range(_FITS):
             weights = torch.empty(stretches[-1] + 1).exponential_()[stretches]
             shares = weights[episodes.lengths.cumsum() - episodes.lengths]
             starts = fitted_q.start_values(steps, weights * bearing)
             values.append([starts.mean().item(), (shares @ starts / shares.sum()).item()])
         plain, resampled = unit * np.array(values).T
-        return resampled - resampled.mean() + plain.mean()
+        return resampled - resampled.mean() + plain.mean(), lasting
 
 
 def _times(lengths: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rltrain.accelerate import Adam
 
 _WIDTH, _HEADS, _RIDGE, _MOST_ROWS = 64, 4, 1e-6, 20_000
-_ROUNDS, _UPDATES, _BATCH, _RATE = 8, 80, 256, 8e-3
+_ROUNDS, _UPDATES, _BATCH, _RATE = 8, 160, 256, 8e-3
 
 
 @dataclass(frozen=True)
@@ -31,21 +31,23 @@ class Transitions:
 
 
 class Features(nn.Module):
-    """Its inputs, both of its layers and a constant. So what is linear in the inputs holds beyond the data too."""
+    """Its inputs, its last two layers and a constant. So what is linear in the inputs holds beyond the data too."""
 
     def __init__(self, inputs: Tensor, weights: Tensor) -> None:
         super().__init__()
         self.mean = weights @ inputs / weights.sum()
         self.spread = (weights @ (inputs - self.mean).square() / weights.sum()).sqrt().clamp(min=0.03)
-        self.first, self.second = nn.Linear(inputs.shape[1], _WIDTH), nn.Linear(_WIDTH, _WIDTH)
+        self.first, self.second, self.third = (
+            nn.Sequential(nn.Linear(size, _WIDTH), nn.LayerNorm(_WIDTH, elementwise_affine=False), nn.ReLU())
+            for size in (inputs.shape[1], _WIDTH, _WIDTH)
+        )
         self.passed = inputs.shape[1] if inputs.shape[1] <= 4 * _WIDTH else 0  # solving is cubic in the features
         self.width = self.passed + 2 * _WIDTH + 1
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = (inputs - self.mean) / self.spread
-        first = nn.functional.silu(self.first(inputs))
-        second = nn.functional.silu(self.second(first))
-        return torch.cat([inputs[:, : self.passed], first, second, torch.ones(len(inputs), 1)], 1)
+        second = self.second(self.first(inputs))
+        return torch.cat([inputs[:, : self.passed], second, self.third(second), torch.ones(len(inputs), 1)], 1)
 
 
 def descend(optimizer: Adam, loss: Tensor) -> None:
@@ -60,23 +62,31 @@ def start_values(steps: Transitions, weights: Tensor) -> Tensor:
     rows = (torch.rand(len(weights)) < chances).nonzero()[:, 0]
     pairs, rewards, weights = steps.pairs[rows], steps.rewards[rows], (weights / chances)[rows]
     features, horizon = Features(pairs, weights), int(steps.horizons.max())
-    optimizer = Adam(features.parameters(), lr=(rate := torch.tensor(_RATE)))
     spans = torch.logspace(0, 1, _HEADS, horizon).round().long()  # the features must serve short horizons too
-
-    @torch.no_grad()
-    def solve() -> tuple[Tensor, Tensor]:
-        there = features(steps.next_pairs[rows]) * steps.discounts[rows, None]
-        return _backups(features(pairs), there, rewards, weights, horizon), there
-
-    for done in range(_ROUNDS):
-        layers, there = solve()
-        wanted, heads = rewards[:, None] + there @ layers[spans - 1].T, layers[spans].T
-        drawn = torch.multinomial(weights, _UPDATES * _BATCH, replacement=True)
-        spreads = wanted[drawn].std(0) + 1e-3 * wanted[drawn].abs().mean(0) + 1e-9
-        for update, batch in enumerate(drawn.view(_UPDATES, _BATCH)):
-            rate.fill_(_RATE * (1 - done / _ROUNDS) * min(1, (update + 1) / 10, 2 - 2 * update / _UPDATES))
-            descend(optimizer, ((features(pairs[batch]) @ heads - wanted[batch]) / spreads).square().mean())
-    return (features(steps.firsts).detach() * solve()[0][steps.horizons]).sum(1)
+    # The features learn under heads of their own. The solved layers' weights are large, and cancel too finely for that.
+    network = nn.Sequential(features, nn.Linear(features.width, _HEADS))
+    optimizer = Adam(network.parameters(), lr=(rate := torch.tensor(_RATE)))
+    lengths = (steps.discounts.max() ** torch.arange(horizon)).cumsum(0)
+    least, most = (
+        torch.minimum(rewards.min(), rewards.min() * lengths),
+        torch.maximum(rewards.max(), rewards.max() * lengths),
+    )
+    updates, estimates = min(_UPDATES, 10 + len(rows) // 20), []
+    for done in range(_ROUNDS + 1):
+        with torch.no_grad():
+            there = features(steps.next_pairs[rows]) * steps.discounts[rows, None]
+            layers = _backups(features(pairs), there, rewards, weights, horizon)
+            estimates.append((features(steps.firsts) * layers[steps.horizons]).sum(1))
+        if done == _ROUNDS:
+            break
+        wanted = (rewards[:, None] + there @ layers[spans - 1].T).clamp(least[spans - 1], most[spans - 1])
+        drawn = torch.multinomial(weights, updates * _BATCH, replacement=True)
+        spread, mean = torch.std_mean(wanted[drawn], 0)
+        wanted = (wanted - mean) / (spread + 1e-3 * mean.abs() + 1e-9)
+        for update, batch in enumerate(drawn.view(updates, _BATCH)):
+            rate.fill_(_RATE * (1 - done / _ROUNDS) * min(1, (update + 1) / 10, 2 - 2 * update / updates))
+            descend(optimizer, nn.functional.mse_loss(network(pairs[batch]), wanted[batch]))
+    return torch.stack(estimates[-2:]).mean(0)
 
 
 def _backups(here: Tensor, there: Tensor, rewards: Tensor, weights: Tensor, horizon: int) -> Tensor:

@@ -12,8 +12,11 @@ _NEIGHBOURS, _VISITS = 8, 30_000
 _EVEN_SHARE = 0.1  # of the weight, since the walk only resembles the policy's
 
 
-def relevance(steps: Transitions) -> Tensor:
-    """Walkers go from each step's outcome to one of the logged steps that are nearest to what the policy does there."""
+def relevance(steps: Transitions) -> tuple[Tensor, float]:
+    """Each step's weight, and the discounted length of the policy's episodes.
+
+    Walkers go from each step's outcome to one of the logged steps that are nearest to what the policy does there.
+    """
     low, middle, high = steps.pairs[:: 1 + len(steps.pairs) // 4000].quantile(torch.tensor([0.25, 0.5, 0.75]), 0)
     scale = torch.where(high - low > 0.03, (high - low) / 1.35, 1)
     known, onward, firsts = (((x - middle) / scale).asinh() for x in (steps.pairs, steps.next_pairs, steps.firsts))
@@ -36,4 +39,4 @@ def relevance(steps: Transitions) -> Tensor:
         if len(new := rows[following[rows, 0] < 0].unique()):
             following[new] = nearest(onward[new])
         choices = following[rows]
-    return (1 - _EVEN_SHARE) * visits / visits.mean() + _EVEN_SHARE
+    return (1 - _EVEN_SHARE) * visits / visits.mean() + _EVEN_SHARE, visits.sum().item() / (count * walkers)

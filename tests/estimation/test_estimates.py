@@ -83,6 +83,16 @@ def test_a_tank_in_raw_units_and_a_policy_far_from_its_log(capsys, warnings):
     assert "dataset.action_bounds" in command("eval", "rules.py:flood", "dataset.path=log.npz")
 
 
+def test_a_policy_that_outlasts_the_logged_episodes_gets_the_warning(capsys, warnings):
+    """Going right ends the episode, which the log does at once in half of them."""
+    lengths = np.random.default_rng(0).geometric(0.5, 200)
+    save([([0.0], int(t == n - 1), 1.0, [0.0], t == n - 1, False) for n in lengths for t in range(n)])
+    assert estimate(capsys, "rules.py:right", "eval.gamma=0.9")["estimated_value"] == pytest.approx(1, abs=0.02)
+    assert not warnings
+    assert estimate(capsys, "rules.py:left", "eval.gamma=0.9")["estimate_coverage"] > 0.9
+    assert "Log longer episodes" in warnings[0]
+
+
 @settings(max_examples=20, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(0, 1000), st.integers(1, 30), st.floats(0, 1))
 def test_solved_backups_are_those_of_a_table(seed, horizon, gamma):
