@@ -35,6 +35,7 @@ def gumbel(uniform: Tensor) -> Tensor:
 
 
 def normal(uniform: Tensor) -> Tensor:
+    """Standard normal numbers from uniform ones in [0, 1)."""
     return math.sqrt(2) * (2 * uniform - 1 + 2 * _TINY).erfinv()
 
 
@@ -53,6 +54,8 @@ def _row_sum(values: Tensor) -> Tensor:
 
 
 class Distribution(Protocol):
+    """A distribution over actions for each row. `sample` takes uniform noise, and `mode` is the greedy action."""
+
     def sample(self, noise: Tensor) -> Tree: ...
     def mode(self) -> Tree: ...
     def log_prob(self, actions: Tree) -> Tensor: ...
@@ -84,6 +87,8 @@ class Categorical:
 
 @dataclass
 class Gaussian:
+    """Independent normal distributions, one for each dimension of the action."""
+
     mean: Tensor
     log_std: Tensor
 

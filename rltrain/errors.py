@@ -28,6 +28,7 @@ def unknown(what: str, name: str, choices: Iterable[str], *, hint: str = "") -> 
 
 
 def install_hint(extra: str) -> str:
+    """A sentence that says how to install this extra."""
     return f'In a clone of rltrain, run: pip install ".[{extra}]"'
 
 

@@ -39,10 +39,13 @@ __all__ = [
 ]
 
 MASK = "action_mask"
+"""The entry of an observation or an info that says which choices are legal."""
 CENTRAL = "central_state"
 """An entry of an observation that only critics see."""
-ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
-"""The entries of a goal env's observation, in Gymnasium's convention."""
+ACHIEVED = "achieved_goal"
+"""The entry of a goal env's observation that says where it is, in Gymnasium's convention."""
+DESIRED = "desired_goal"
+"""The entry that says where it should be."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ def space_tree(space: Space, role: str = "") -> Tree:
 
 
 def map_space(function: Callable[[Any], Space], space: Space) -> Space:
+    """The same nesting of Dict and Tuple spaces, with `function` applied to each space inside."""
     if isinstance(space, Dict):
         return Dict([(key, map_space(function, item)) for key, item in space.spaces.items()])
     if isinstance(space, Tuple):
@@ -94,6 +98,7 @@ def map_space(function: Callable[[Any], Space], space: Space) -> Space:
 
 
 def zeros(space: Space, *batch: int) -> Tree:
+    """Arrays of zeros in the space's shapes and dtypes, after the given batch axes."""
     return tree_map(lambda leaf: np.zeros((*batch, *leaf.shape), leaf.dtype), space_tree(space))
 
 
@@ -128,10 +133,12 @@ def holds_bytes(space: Space) -> bool:
 
 
 def has_image(space: Space) -> bool:
+    """Whether any part of the space is an image."""
     return any(map(is_image, leaves(space_tree(space))))
 
 
 def has_channels_last(space: Box) -> bool:
+    """Whether an image's last axis holds its channels."""
     return len(space.shape) >= 3 and space.shape[-1] < min(space.shape[-3:-1])
 
 
@@ -158,14 +165,17 @@ def with_mask(observation: Tree, info: Mapping[str, Any] | None) -> dict[str, Tr
 
 
 def with_entry(observation: Tree, key: str, value: Any) -> dict[str, Tree]:
+    """The observation with one more entry. One that is no dict goes under the key `observation`."""
     return {**observation, key: value} if isinstance(observation, dict) else {"observation": observation, key: value}
 
 
 def space_with_entry(space: Space, key: str, entry: Space) -> Dict:
+    """The space of what `with_entry` returns."""
     return Dict(list(with_entry(dict(space.spaces) if isinstance(space, Dict) else space, key, entry).items()))
 
 
 def without_central(space: Space) -> Space:
+    """The space without the entries that only critics see."""
     if not isinstance(space, Dict):
         return space
     return Dict([(key, without_central(item)) for key, item in space.spaces.items() if key != CENTRAL])

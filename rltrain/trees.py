@@ -22,6 +22,7 @@ __all__ = [
 ]
 
 type Tree = Any
+"""An array or a tensor, or dicts and tuples of them to any depth."""
 _NODES = (dict, tuple)
 
 
@@ -37,6 +38,7 @@ def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
 
 
 def leaves(tree: Tree) -> list[Any]:
+    """What the tree's dicts and tuples hold, in order."""
     if not isinstance(tree, _NODES):
         return [tree]
     found: list[Any] = []
@@ -74,6 +76,7 @@ def as_arrays(values: Tree) -> Tree:
 
 
 def all_finite(values: Tree) -> bool:
+    """Whether no array of the tree holds a NaN or an infinity."""
     if type(values) is np.ndarray:
         return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
     return all(map(all_finite, leaves(values)))

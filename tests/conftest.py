@@ -11,12 +11,15 @@ import torch
 import rltrain
 import stand_in_gpu
 from rltrain.accelerate import cpu_library, programs
+from rltrain.estimation import fitted_q
 
 torch.set_num_threads(1)
 gc.set_threshold(50_000)  # as the command does
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 # Before any client is imported.
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "WANDB_ERROR_REPORTING": "false"}
+os.environ["RLTRAIN_JOBS_IN_PROCESS"] = "1"  # a sweep's jobs then see the tests' patches, and start no process
+fitted_q._ROUNDS = 1  # every offline run makes an estimate, and few tests read it
 
 
 @pytest.fixture
