@@ -5,10 +5,13 @@ import json
 import textwrap
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from rltrain.commands import COMMANDS
 from rltrain.config import arguments, compose, typed
 from rltrain.config.registry import LIST_KINDS, SINGLE_KINDS
 from rltrain.config.schema import Settings
+from rltrain.config.sweepers import SearchConfig
 
 _USAGE = """\
 rltrain trains reinforcement-learning policies. Bare, it trains PPO on CartPole-v1.
@@ -17,6 +20,7 @@ rltrain trains reinforcement-learning policies. Bare, it trains PPO on CartPole-
   rltrain experiment=ppo_tictactoe                   use a preset
   rltrain my.yaml seed=1                             train from a file
   rltrain -m seed=0,1,2                              sweep
+  rltrain hydra/sweeper=halving --help               show a search's settings; also pbt and optuna
   rltrain algorithm=ppo --help                       show the selected parts' settings too
   rltrain --hydra-help                               show Hydra's own flags
 """
@@ -25,7 +29,8 @@ rltrain trains reinforcement-learning policies. Bare, it trains PPO on CartPole-
 def main(overrides: list[str]) -> None:
     overrides = arguments.expand(overrides)
     registry = compose.prepare(overrides)
-    config = typed.from_composed(compose.compose(overrides)) if overrides else None
+    composed = compose.compose(overrides) if overrides else None
+    config = typed.from_composed(composed) if composed else None
     print(_USAGE + "\nCommands (each has its own --help)")
     for command, summary in COMMANDS.items():
         print(f"  {command:<12}{summary}")
@@ -40,6 +45,9 @@ def main(overrides: list[str]) -> None:
     for part in config.parts if config else ():
         print(f"\n{part}")
         _describe(part.config, part.plugin.prefix, part.config)
+    if composed and isinstance(search := OmegaConf.to_object(composed.hydra.sweeper), SearchConfig):
+        print(f"\nhydra/sweeper={search._method_}")
+        _describe(search, "hydra.sweeper.", search)
 
 
 def _describe(config: Any, prefix: str, schema: Any) -> None:
@@ -47,7 +55,7 @@ def _describe(config: Any, prefix: str, schema: Any) -> None:
         value = getattr(config, field.name)
         if dataclasses.is_dataclass(value):
             _describe(value, f"{prefix}{field.name}.", value)
-        else:
+        elif not field.name.startswith("_") and field.name != "defaults":  # those are Hydra's
             shown = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
             choices = field.metadata.get("choices")
             text = field.metadata.get("help", "") + (f" ({', '.join(choices)})" if choices else "")

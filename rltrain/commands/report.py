@@ -26,6 +26,7 @@ def main(arguments: list[str]) -> None:
     from rltrain.report import ranking, tables
     from rltrain.report.page import render
     from rltrain.report.runs import read_runs
+    from rltrain.report.searches import read_searches
     from rltrain.support import files
     from rltrain.sweeps.folder import SweepFolder
 
@@ -36,10 +37,11 @@ def main(arguments: list[str]) -> None:
     if not objective and sweep.exists():
         planned = sweep.read_plan().objective  # it may have been set by a resume, or by the sweeper's direction
         objective = planned if any(planned.removeprefix("-") in run.last for run in runs) else None
+    searches, rules = read_searches([run.path for run in runs]), [functools.partial(_rule, n) for n in options.baseline]
     with trusting(options.trust):
-        sections = ranking.sections(runs, objective, [functools.partial(_rule, name) for name in options.baseline])
-    files.write_text(output, render(runs, sections))
-    tables.write(output, sections)
+        sections = ranking.sections(runs, objective, rules, searches)
+    files.write_text(output, render(runs, sections, searches))
+    tables.write(output, sections, searches)
     print(f"Saved in {output.resolve()}, with its tables beside it")
 
 

@@ -45,7 +45,7 @@ def main(arguments: list[str], resumed: Plan | None = None) -> None:
     task, stand_ins = _Task(trust), _first_choices(overrides)
     sys.argv[1:] = [*stand_ins, *overrides, f"++hydra.callbacks.rltrain._target_={__name__}.SweepStart", *flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, and rltrain decides what gets a traceback
-    with compose.short_errors(registry), contextlib.ExitStack() as stack:
+    with compose.short_errors(registry), trusting(trust), contextlib.ExitStack() as stack:
         # joblib leaves the config of a job that it ran in this process, and later paths would be relative to its cwd.
         outer = HydraConfig.instance().cfg
         stack.callback(lambda: setattr(HydraConfig.instance(), "cfg", outer))

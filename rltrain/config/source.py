@@ -19,7 +19,7 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 
-from rltrain.config import plain_files
+from rltrain.config import plain_files, sweepers
 from rltrain.config.registry import LIST_KINDS, SINGLE_KINDS, Plugin, Registry
 from rltrain.config.schema import Settings
 from rltrain.errors import UserError
@@ -36,6 +36,7 @@ def install(registry: Registry, folders: list[Path]) -> None:
     Plugins.instance().register(_SearchPath)
     Plugins.instance().register(RegistrySource)
     Plugins.instance().register(FolderSource)
+    sweepers.store()  # after Hydra has found its plugins, so that an installed Optuna plugin gives way
 
 
 class _SearchPath(SearchPathPlugin):

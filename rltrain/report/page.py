@@ -12,6 +12,7 @@ from rltrain.report import charts
 from rltrain.report.groups import Group
 from rltrain.report.ranking import RETURNS, Section, score
 from rltrain.report.runs import LoggedRun
+from rltrain.report.searches import LoggedSearch
 
 _POINTS_AN_INCH = 12
 _PHASES = ("sampling", "learning", "evaluation", "checkpoints")
@@ -26,7 +27,7 @@ _COUNTERS = (
 )
 
 
-def render(runs: Sequence[LoggedRun], sections: Sequence[Section]) -> str:
+def render(runs: Sequence[LoggedRun], sections: Sequence[Section], searches: Sequence[LoggedSearch]) -> str:
     root = next((folder for folder in runs[0].path.parents if all(folder in run.path.parents for run in runs)), Path())
     jinja = require("jinja2", extra="report")
     environment = jinja.Environment(autoescape=True, undefined=jinja.StrictUndefined, trim_blocks=True)
@@ -36,6 +37,7 @@ def render(runs: Sequence[LoggedRun], sections: Sequence[Section]) -> str:
         count=len(runs),
         phases=_PHASES,
         coloured=len(charts.COLOURS),
+        searches=searches,
         sections=list(map(_laid_out, sections)),
     )
 
@@ -75,6 +77,7 @@ def _row(rank: int, group: Group, section: Section) -> dict[str, Any]:
         "colour": charts.colour(rank),
         "label": group.name,
         "is_rule": group in section.rules,
+        "is_stopped": group in section.stopped,
         "runs": group.runs,
         "unfinished": sum(not run.finished for run in group.runs),
         "score": score(group, section.objective),

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rltrain.report.ranking import Section, score
+from rltrain.report.searches import LoggedSearch
 from rltrain.support import files
 
 FORMAT_VERSION = 1
@@ -15,6 +16,7 @@ _COLUMNS = {
     "ranking": ("task", "rank", "settings", "runs", "objective", "iqm", "low", "high"),
     "comparisons": ("task", "a", "b", "probability", "low", "high"),
     "runs": ("task", "settings", "folder", "seed", "finished", "objective", "value", "steps", "train_seconds"),
+    "rounds": ("search", "method", "trial", "last_settings", "share", "objective", "value", "from_trial", "won"),
 }
 
 
@@ -24,7 +26,7 @@ def check_replaceable(page: Path) -> None:
         files.check_replaceable(_csv_path(page, name), ",".join(columns).encode())
 
 
-def write(page: Path, sections: Sequence[Section]) -> None:
+def write(page: Path, sections: Sequence[Section], searches: Sequence[LoggedSearch]) -> None:
     tables: dict[str, list[dict[str, Any]]] = {name: [] for name in _COLUMNS}
 
     def add(name: str, *cells: Any) -> None:
@@ -41,6 +43,15 @@ def write(page: Path, sections: Sequence[Section]) -> None:
                 add("runs", task, group.name, str(run.path), run.settings["seed"], run.finished, metric, *figures)
         for pair in section.comparisons():
             add("comparisons", task, *pair.values())
+    for search in searches:
+        record, line = search.record, search.ancestors
+        for trial in search.ranked:
+            who = (str(search.path), record.method, trial.job, " ".join(trial.settings))
+            for stage, (value, donor) in enumerate(zip(trial.scores, trial.donors, strict=True)):
+                won = line[stage : stage + 1] == [trial.job]
+                add("rounds", *who, record.shares[stage], record.objective.removeprefix("-"), value, donor, won)
+    if not searches:
+        del tables["rounds"]
     files.write_json(page.with_suffix(".json"), {"format_version": FORMAT_VERSION} | tables)
     for name, rows in tables.items():
         csv.writer(text := io.StringIO()).writerows([_COLUMNS[name], *(map(_inert, row.values()) for row in rows)])

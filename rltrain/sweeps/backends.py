@@ -1,21 +1,19 @@
-"""rltrain's defaults for Hydra's launchers and for its Optuna sweeper. What the user has set stays."""
+"""rltrain's defaults for Hydra's launchers. What the user has set stays."""
 
-import logging
 from collections.abc import Sequence
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from rltrain.config import compose
-from rltrain.errors import UserError, require
-from rltrain.sweeps.folder import Objective
+from rltrain.errors import require
 
 _EXTRAS = {
     "hydra/launcher=joblib": ("hydra_joblib_launcher", "joblib"),
     "hydra/launcher=submitit_local": ("hydra_submitit_launcher", "submitit"),
     "hydra/launcher=submitit_slurm": ("hydra_submitit_launcher", "submitit"),
-    "hydra/sweeper=optuna": ("hydra_optuna_sweeper", "optuna"),
 }
 _REQUEUES = 20
+SUBMITIT = ("LocalLauncher", "SlurmLauncher")
 
 
 def require_extras(overrides: Sequence[str]) -> None:
@@ -33,6 +31,7 @@ def set_up_launcher(config: DictConfig) -> dict[str, str]:
     threads = _largest(config, "threads")
     # A runner that chooses its own number of workers has at least two.
     cores_per_job = max(threads, _largest(config, "runner.workers", unset=2 if "workers" in config.runner else 1))
+    cores_per_job *= _largest(config, "learners")
     environment = {"OMP_NUM_THREADS": str(threads)}  # for an env's own NumPy
     if class_name(launcher) == "JoblibLauncher":
         if launcher.n_jobs == -1:
@@ -59,30 +58,3 @@ def _largest(config: DictConfig, key: str, *, unset: int = 1) -> int:
         if override.key_or_group == key and override.is_discrete_sweep():
             values += override.sweep_iterator()
     return max((value for value in values if isinstance(value, int) and value > 0), default=unset)
-
-
-def set_up_search(config: DictConfig, objective: str, *, resuming: bool) -> str:
-    """Returns the objective, with the direction that `hydra.sweeper.direction` may have given it.
-
-    A search is resumed by playing it again: a seeded sampler that meets the same results asks for the same trials.
-    """
-    sweeper, wanted = config.hydra.sweeper, Objective.parse(objective)
-    replayable = sweeper.storage is None and "seed" in sweeper.sampler
-    if resuming and not replayable:
-        raise UserError(
-            "A search with hydra.sweeper.storage, or with a sampler that takes no seed, cannot be resumed as a whole. "
-            "Resume its runs one by one. With a storage, launching it again adds trials to the same study."
-        )
-    if replayable and sweeper.sampler.seed is None:
-        sweeper.sampler.seed = config.seed if isinstance(config.seed, int) else 0
-    if OmegaConf.is_list(sweeper.direction):
-        raise UserError("A search has one objective. Drop hydra.sweeper.direction, and pass objective=NAME or -NAME.")
-    if not isinstance(sweeper.direction, str):  # the sweeper's own default is an enum
-        sweeper.direction = "minimize" if wanted.minimize else "maximize"
-    elif sweeper.direction not in (("minimize",) if wanted.minimize else ("minimize", "maximize")):
-        raise UserError(f"hydra.sweeper.direction={sweeper.direction} does not fit objective={objective}. Drop it.")
-    # The jobs report their own failures, and the table their results.
-    sweeper.max_failure_rate = 1.0
-    logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
-    require("optuna", extra="optuna").logging.set_verbosity(logging.WARNING)
-    return f"-{wanted.metric}" if sweeper.direction == "minimize" else wanted.metric

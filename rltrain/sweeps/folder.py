@@ -6,9 +6,10 @@ import json
 import math
 import pkgutil
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import filelock
 import numpy as np
@@ -20,7 +21,11 @@ from rltrain.support import files
 from rltrain.support.intervals import interquartile_mean
 
 SWEEP_FILE = "sweep.json"
+SEARCH_FILE = "search.json"
+SCHEDULE_FILE = "schedule.json"
 FORMAT_VERSION = 2
+PAUSED = "paused"
+"""The `stop_reason` of a run at the end of a round."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,10 @@ class Objective:
     def value(self, metrics: dict[str, Any]) -> float | None:
         value = metrics.get(self.metric)
         return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+    def over_seeds(self, values: Sequence[float | None]) -> float | None:
+        """A trial's score, which needs every seed's."""
+        return interquartile_mean(np.array(values)).item() if values and None not in values else None
 
     def rank_key(self, value: float | None) -> float:
         """Sorts the best first, and a missing value last."""
@@ -57,11 +66,28 @@ class Plan:
     """Of the rltrain that launched it, whose defaults all of its jobs keep."""
     seeds: list[int] = field(default_factory=list)
     """In a search, those that every trial runs with."""
+    shape: dict[str, Any] = field(default_factory=dict)
+    """The sweeper's settings that a resume cannot change."""
     signature: str | None = None
 
     @property
     def signed(self) -> list[Any]:
         return [self.arguments, self.changes, self.cwd]
+
+
+@dataclass(frozen=True)
+class Stint:
+    """What a job is to do in one launch. A search passes it in an override."""
+
+    KEY: ClassVar = "++hydra.sweep.stint"
+
+    number: int
+    stage: int = 0
+    """How many rounds lie behind it."""
+    until: float = 1.0
+    """The share of its budget at which it pauses."""
+    changes: list[str] | None = None
+    """Laid over its config first. `None` in a sweep that changes no run."""
 
 
 @dataclass
@@ -72,6 +98,10 @@ class JobRecord:
     overrides: list[str]
     error: str | None = None
     seeds: list[int] = field(default_factory=list)
+    pauses: list[list[float | None]] = field(default_factory=list)
+    """For each round that it paused after, each seed's objective. A round in which it had failed has none."""
+    taken: int = 0
+    """The last round before which it took another job's state."""
 
     @property
     def runs(self) -> list[JobRecord]:
@@ -80,6 +110,34 @@ class JobRecord:
             JobRecord(self.number, f"{self.folder}/seed-{seed}", [*self.overrides, f"seed={seed}"], self.error)
             for seed in self.seeds
         ] or [self]
+
+
+@dataclass
+class Standing:
+    """A trial, with an entry for each round that it was in."""
+
+    job: int
+    settings: list[str]
+    """The searched ones, in its last round."""
+    scores: list[float | None]
+    donors: list[int | None]
+    """The trial whose state it began that round with."""
+
+
+@dataclass
+class SearchRecord:
+    """The rounds that are over, for people and reports. Resuming reads the jobs' own records."""
+
+    method: str
+    objective: str
+    shares: list[float] = field(default_factory=list)
+    """Of the budget, at the end of each round."""
+    trials: list[Standing] = field(default_factory=list)
+    finished: bool = False
+    winner: int | None = None
+
+    def __post_init__(self) -> None:
+        self.trials = [Standing(**trial) if isinstance(trial, dict) else trial for trial in self.trials]
 
 
 class SweepFolder:
@@ -115,6 +173,12 @@ class SweepFolder:
     def write_plan(self, plan: Plan) -> None:
         _write(self.path / SWEEP_FILE, dataclasses.replace(plan, signature=trust.sign(plan.signed)))
 
+    def read_search(self) -> SearchRecord | None:
+        return _read(self.path / SEARCH_FILE, SearchRecord) if (self.path / SEARCH_FILE).exists() else None
+
+    def write_search(self, record: SearchRecord) -> None:
+        _write(self.path / SEARCH_FILE, record)
+
     def discard(self) -> None:
         """Free the folder of a sweep that was refused before its first job."""
         for name in (SWEEP_FILE, "multirun.yaml"):
@@ -134,12 +198,32 @@ class SweepFolder:
     def write_job(self, job: JobRecord) -> None:
         _write(self._jobs / f"{job.number}.json", job)
 
+    def folder_of(self, run: JobRecord) -> Path:
+        """For writing over: the record may be a stranger's."""
+        if self.path not in (folder := (self.path / run.folder).resolve()).parents:
+            raise UserError(f"Job {run.number} lies outside {self.path}. Choose another hydra.sweep.subdir.")
+        return folder
+
+    def scores(self, stint: Stint, objective: Objective) -> list[float | None] | None:
+        """Each seed's objective after this stint. Empty if the job has failed, and `None` if it is still to do."""
+        if (job := self.job(stint.number)) is None:
+            return None
+        if stint.stage < len(job.pauses):
+            return job.pauses[stint.stage]
+        if job.error:
+            return []
+        if stint.until < 1 or self.result(job) is None:
+            return None
+        return [objective.value(self.result(run) or {}) for run in job.runs]
+
     def result(self, job: JobRecord) -> dict[str, Any] | None:
         """With several seeds, the interquartile mean of each number that all of them have, once all have finished."""
         paths = [self.path / run.folder / RESULT_FILE for run in job.runs]
         if not all(path.exists() for path in paths):
             return None
         results = [json.loads(path.read_bytes()) for path in paths]
+        if any(result.get("stop_reason") == PAUSED for result in results):
+            return None
         if not job.seeds:
             return results[0]
         columns = {name: [result.get(name) for result in results] for name in results[0]}

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import logging
 import os
 import signal
@@ -13,44 +14,84 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from rltrain.config import compose, references, typed
 from rltrain.config.overriding import with_overrides
 from rltrain.config.registry import KINDS
 from rltrain.config.schema import Config
 from rltrain.errors import UserError, unknown
-from rltrain.persistence.layout import CONFIG_FILE
+from rltrain.persistence.layout import CONFIG_FILE, RESULT_FILE
 from rltrain.persistence.migrations import VERSION
-from rltrain.sweeps.folder import JobRecord, Objective, Plan, SweepFolder
+from rltrain.sweeps import backends, isolation
+from rltrain.sweeps.folder import JobRecord, Objective, Plan, Stint, SweepFolder
 
 _log = logging.getLogger("rltrain")
 _GRACE_SECONDS = 3600 if "SLURM_JOB_ID" in os.environ else 30
 
 
 def run_job(composed: DictConfig, sweep: SweepFolder, *, in_worker: bool) -> float | None:
-    """The objective, or `None` for a job that failed or was stopped. A failure is recorded and not raised."""
+    """The objective, or `None` for a job that has not finished. A failure is recorded and not raised."""
     settings, plan = HydraConfig.get(), sweep.read_plan()
+    given: Any = settings.sweep
+    stint = _stint(OmegaConf.to_container(given.stint) if "stint" in given else None, int(settings.job.num))
     folder = os.path.relpath(Path(settings.runtime.output_dir).resolve(), sweep.path)
-    job = JobRecord(int(settings.job.num), folder, compose.task_overrides(settings), seeds=plan.seeds)
+    job = JobRecord(stint.number, folder, compose.task_overrides(settings), seeds=plan.seeds)
     if in_worker:
         # The launching process answers Ctrl-C. A worker that died of it would take the others along, unsaved.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+    attempt = functools.partial(_attempt, composed, job, stint, sweep, plan)
+    if os.environ.get(isolation.IN_PROCESS) or backends.class_name(settings.launcher) in backends.SUBMITIT:
+        attempt(in_worker=in_worker)
+    elif not sweep.stop_flag.exists() and (death := isolation.call(functools.partial(attempt, in_worker=True))):
+        _record_death(job, sweep, death)
+    recorded = sweep.job(job.number)
+    return Objective.parse(plan.objective).value((recorded and not recorded.error and sweep.result(recorded)) or {})
+
+
+def record_lost_job(sweep: SweepFolder, overrides: list[str], number: int, cause: str) -> None:
+    """For one that Hydra launched with these overrides and this number, and that may have died before it began."""
+    given = (compose.parse(line).value() for line in overrides if line.startswith(f"{Stint.KEY}="))
+    number = _stint(next(given, None), number).number
+    own = [line for line in overrides if not compose.parse(line).is_hydra_override()]
+    _record_death(JobRecord(number, str(number), own, seeds=sweep.read_plan().seeds), sweep, cause)
+
+
+def _stint(given: Any, number: int) -> Stint:
+    return Stint(**given) if given else Stint(number)
+
+
+def _record_death(job: JobRecord, sweep: SweepFolder, cause: str) -> None:
+    if sweep.stop_flag.exists():  # the signal was for the whole sweep
+        return
+    with sweep.lock(job.number):
+        sweep.write_job(dataclasses.replace(sweep.job(job.number) or job, error=cause))
+    _log.error("Job %d failed: %s", job.number, cause)
+
+
+def _attempt(
+    composed: DictConfig, job: JobRecord, stint: Stint, sweep: SweepFolder, plan: Plan, *, in_worker: bool
+) -> None:
+    objective = Objective.parse(plan.objective)
     with sweep.lock(job.number):
         if sweep.stop_flag.exists():
-            return None
-        earlier = sweep.job(job.number)
-        if earlier and earlier.overrides != job.overrides:
-            sweep.stop_flag.touch()
-            _log.error("Job %d was %s, and would now be %s.", job.number, earlier.overrides, job.overrides)
-            return None
-        if earlier and earlier.error and plan.search:
-            return None  # another outcome would change the trials that followed it
+            return
+        if earlier := sweep.job(job.number):
+            if earlier.overrides != job.overrides:
+                sweep.stop_flag.touch()
+                _log.error("Job %d was %s, and would now be %s.", job.number, earlier.overrides, job.overrides)
+                return
+            if plan.search and sweep.scores(stint, objective) is not None:
+                return  # also if it failed: another outcome would change the rounds that followed it
+            job.pauses, job.taken = earlier.pauses, earlier.taken
         sweep.write_job(job)
         try:
+            values = []
             for run, own in zip(job.runs, [_seeded(composed, seed) for seed in job.seeds] or [composed], strict=True):
-                _check_objective(_train(own, run, sweep, plan), sweep, plan)
-            return Objective.parse(plan.objective).value(sweep.result(job) or {})
+                result = _train(own, run, stint, sweep, plan)
+                _check_objective(result, sweep, plan)
+                values.append(objective.value(result))
+            job.pauses += [values] * (stint.until < 1)
         except KeyboardInterrupt:
             if not in_worker:
                 raise
@@ -61,7 +102,6 @@ def run_job(composed: DictConfig, sweep: SweepFolder, *, in_worker: bool) -> flo
             job.error = references.hidden(traceback.format_exception_only(error)[-1].strip())
             _log.error("Job %d failed:\n%s", job.number, traceback.format_exc().rstrip())
         sweep.write_job(job)
-    return None
 
 
 def _seeded(composed: DictConfig, seed: int) -> DictConfig:
@@ -74,20 +114,27 @@ def _runs(sweep: SweepFolder) -> list[JobRecord]:
     return [run for job in sweep.jobs() for run in job.runs]
 
 
-def _train(composed: DictConfig, job: JobRecord, sweep: SweepFolder, plan: Plan) -> dict[str, Any]:
+def _train(composed: DictConfig, job: JobRecord, stint: Stint, sweep: SweepFolder, plan: Plan) -> dict[str, Any]:
     directory = sweep.path / job.folder
     for other in _runs(sweep) if (directory / CONFIG_FILE).exists() else ():
         if other.folder == job.folder and other.overrides != job.overrides and not other.error:
             raise UserError(f"Job {other.number} has the same folder. Put ${{hydra.job.num}} in hydra.sweep.subdir.")
     if not plan.changes and (result := sweep.result(job)):
         return result
-    with _requeue_after_saving(sweep) as requeue_is_due:
-        from rltrain.sweeps.stopping import StopWhen
+    with _requeue_after_saving(sweep) as requeue_is_due, _unfinished_if_paused(job, sweep):
+        from rltrain.sweeps import retuning, stopping
         from rltrain.training import launch
 
-        callbacks = [StopWhen(lambda: requeue_is_due() or sweep.stop_flag.exists())]
-        _log.info("Job %d: %s", job.number, " ".join(job.overrides))
+        callbacks = [
+            stopping.PauseAt(stint.until),
+            stopping.StopWhen(lambda: requeue_is_due() or isolation.is_orphan() or sweep.stop_flag.exists()),
+            *[retuning.FollowConfig()] * (stint.changes is not None),
+        ]
+        news = " ".join(["goes on", *["with"] * bool(stint.changes), *(stint.changes or ())])
+        _log.info("Job %d: %s", job.number, news if stint.stage else " ".join(job.overrides))
         if (directory / CONFIG_FILE).exists():
+            if stint.changes:
+                retuning.rewrite_config(directory, stint.changes)
             return launch.resume(directory, plan.changes, callbacks=callbacks).metrics
         config = (plan.config_version < VERSION and _like_an_earlier_job(job, sweep)) or typed.from_composed(composed)
         config = with_overrides(typed.to_dict(config), plan.changes, config.unset) if plan.changes else config
@@ -96,6 +143,21 @@ def _train(composed: DictConfig, job: JobRecord, sweep: SweepFolder, plan: Plan)
         return launch.start(
             config, directory, overrides=overrides, sweep=plan.name, job=job.number, callbacks=callbacks
         ).metrics
+
+
+@contextlib.contextmanager
+def _unfinished_if_paused(job: JobRecord, sweep: SweepFolder) -> Iterator[None]:
+    """A paused run writes a result, which would keep it from resuming. After a kill, one may be there at the start."""
+
+    def drop() -> None:
+        if sweep.result(job) is None:
+            (sweep.path / job.folder / RESULT_FILE).unlink(missing_ok=True)
+
+    drop()
+    try:
+        yield
+    finally:
+        drop()
 
 
 def _like_an_earlier_job(job: JobRecord, sweep: SweepFolder) -> Config | None:
@@ -117,10 +179,11 @@ def _check_objective(result: dict[str, Any], sweep: SweepFolder, plan: Plan) -> 
     logged = [name for name, value in result.items() if isinstance(value, int | float)]
     if objective.metric in logged or (objective.metric in result and not plan.search):
         return
-    if plan.search and all(objective.value(sweep.result(job) or {}) is None for job in sweep.jobs()):
+    scored = (any(job.pauses) or objective.value(sweep.result(job) or {}) is not None for job in sweep.jobs())
+    if plan.search and not any(scored):
         sweep.stop_flag.touch()  # it would go on blind
     if objective.metric in result:
-        raise UserError(f"This run has no {objective.metric}. Turn evaluation on, or choose another objective.")
+        raise UserError(f"This run has no {objective.metric}. Stint evaluation on, or choose another objective.")
     fix = "" if plan.search else " To rank by another, resume the sweep with objective=NAME."
     raise unknown("objective", objective.metric, logged, hint=f"A run's result.json lists its metrics.{fix}")
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -14,15 +16,18 @@ from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
 from rltrain.config import compose
+from rltrain.config.arguments import literal
+from rltrain.config.sweepers import SEARCH_TARGET
 from rltrain.errors import UserError
 from rltrain.persistence.migrations import VERSION
 from rltrain.support.console import command_line
 from rltrain.support.signals import leave, on_stop_signals
-from rltrain.sweeps import backends, search_space, table
-from rltrain.sweeps.folder import Objective, Plan, SweepFolder
+from rltrain.sweeps import backends, isolation, search, table
+from rltrain.sweeps.folder import SCHEDULE_FILE, SEARCH_FILE, Objective, Plan, SweepFolder
+from rltrain.sweeps.job import record_lost_job
 
 _log = logging.getLogger("rltrain")
-_HYDRAS_FILES = ("multirun.yaml", "optimization_results.yaml")
+_FILES = ("multirun.yaml", "optimization_results.yaml", SEARCH_FILE, SCHEDULE_FILE)
 
 
 @contextlib.contextmanager
@@ -34,12 +39,13 @@ def launched(config: DictConfig, arguments: list[str], resumed: Plan | None) -> 
             f"{sweep.path} already holds a sweep. Continue it with `{_resume_command(sweep)}`, "
             "or choose another hydra.sweep.dir."
         )
-    for name in (name for name in _HYDRAS_FILES if (sweep.path / name).exists() and not resumed):
+    for name in (name for name in _FILES if (sweep.path / name).exists() and not resumed):
         raise UserError(
             f"{sweep.path} already holds {name}, which a sweep would write. Choose another hydra.sweep.dir."
         )
     plan = _plan(config, arguments, resumed)
-    on_cluster = backends.class_name(config.hydra.launcher) == "SlurmLauncher"
+    launcher = backends.class_name(config.hydra.launcher)
+    on_cluster = launcher == "SlurmLauncher"
     with contextlib.ExitStack() as stack:
         stack.enter_context(env_override(backends.set_up_launcher(config)))
         try:
@@ -48,13 +54,16 @@ def launched(config: DictConfig, arguments: list[str], resumed: Plan | None) -> 
             raise UserError(f"Another process is running the sweep in {sweep.path}. Stop it first.") from None
         sweep.stop_flag.unlink(missing_ok=True)
         sweep.write_plan(plan)
+        stack.callback(isolation.release)
+        if launcher in backends.SUBMITIT:
+            stack.enter_context(isolation.lenient_submitit(functools.partial(record_lost_job, sweep)))
         if not on_cluster:
             stack.enter_context(on_stop_signals(lambda number: _stop_jobs(sweep, number)))
         try:
             yield sweep
         except Exception:
             if not on_cluster:
-                sweep.wait_for_running_jobs()  # submitit gives up at the first job that is killed
+                sweep.wait_for_running_jobs()
             # A sweeper has nothing to conclude from jobs that all failed, and those have said why.
             if not sweep.jobs() or not all(job.error for job in sweep.jobs()):
                 raise
@@ -82,12 +91,11 @@ def _plan(config: DictConfig, arguments: list[str], resumed: Plan | None) -> Pla
     for override in overrides:
         if override.key_or_group == "objective" and override.is_sweep_override():
             raise UserError(f"A sweep has one objective, so {override.input_line} cannot work. Name one metric.")
-    search = backends.class_name(config.hydra.sweeper) == "OptunaSweeper"
-    if search:
-        objective = backends.set_up_search(config, objective, resuming=bool(resumed))
-    # A search is resumed by playing it again, so one that version 1 began must keep its space.
-    seeds = search_space.adapt(config) if search and plan.config_version > 1 else []
-    return dataclasses.replace(plan, objective=objective, search=search, seeds=seeds)
+    plan = dataclasses.replace(plan, objective=objective)
+    is_search = config.hydra.sweeper["_target_"] == SEARCH_TARGET
+    if resumed and is_search != plan.search:
+        raise UserError("hydra/sweeper cannot change in a resumed sweep. Start another.")
+    return search.planned(config, plan, resuming=bool(resumed)) if is_search else plan
 
 
 def _conclude(sweep: SweepFolder, plan: Plan, resumed: Plan | None) -> None:
@@ -96,7 +104,14 @@ def _conclude(sweep: SweepFolder, plan: Plan, resumed: Plan | None) -> None:
             sweep.discard()
         return
     print(f"\n{table.ranking(sweep, Objective.parse(plan.objective))}\n\nSaved in {sweep.path}", flush=True)
-    if sweep.stop_flag.exists() or not all(job.error or sweep.result(job) for job in sweep.jobs()):
+    if (sweep.path / SCHEDULE_FILE).exists():
+        path = str(sweep.path / SCHEDULE_FILE)
+        replay = f"hydra.sweeper.replay={path if re.fullmatch(r'[\w./-]+', path, re.ASCII) else literal(path)}"
+        kept = (item for item in plan.arguments if not item.startswith("hydra.sweep.dir="))
+        print(f"Replay the winner's schedule with: {command_line(*kept, replay)}", flush=True)
+    record = sweep.read_search()
+    is_over = record.finished if record else all(job.error or sweep.result(job) for job in sweep.jobs())
+    if sweep.stop_flag.exists() or not is_over:
         _log.warning("Continue the sweep with: %s", _resume_command(sweep))
 
 
