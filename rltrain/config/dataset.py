@@ -15,6 +15,8 @@ from rltrain.support.fields import setting
 
 @dataclass(kw_only=True)
 class DatasetConfig:
+    """The `dataset.*` settings: where logged steps are, and how to read them."""
+
     path: str | None = setting(None, "Logged steps to learn from: a file, a folder, a glob or a Minari id")
     share: float | None = setting(
         0.5, "Of each batch of an online run; with null, the steps just go into replay first", above=0, below=1

@@ -11,6 +11,8 @@ if TYPE_CHECKING:  # it imports torch, and --help must not
 
 @dataclass(frozen=True)
 class DataSize:
+    """How large a dataset is."""
+
     steps: int
     """Those that are learned from."""
     bytes: int

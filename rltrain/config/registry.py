@@ -20,6 +20,7 @@ from rltrain.errors import UserError, unknown
 from rltrain.support.imports import import_module, import_object
 
 hookimpl = pluggy.HookimplMarker("rltrain")
+"""The decorator of a plugin's hook, `rltrain_register(register)`."""
 
 SINGLE_KINDS = ("algorithm", "buffer", "runner", "model", "env")
 LIST_KINDS = ("connector", "logger", "callback")

@@ -4,7 +4,9 @@ Hydra's ConfigStore wants every option's dataclass up front, which would import 
 This source imports only the selected ones, and lists names without importing anything.
 """
 
+import copy
 import dataclasses
+import functools
 import json
 import re
 from pathlib import Path
@@ -106,7 +108,7 @@ class RegistrySource(ConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         plugin = self._plugin(config_path)
-        node = _option(plugin) if plugin else _defaults(Settings, "")
+        node = _option(plugin) if plugin else copy.deepcopy(_defaults(Settings, ""))
         return ConfigResult(self.provider, self.full_path(), node, header={"package": "_global_"})
 
     def _plugin(self, config_path: str) -> Plugin | None:
@@ -127,11 +129,12 @@ def _option(plugin: Plugin) -> DictConfig:
         node.defaults = [{f"override /{kind}": choice} for kind, choice in plugin.brings.items()]
     for key, value in plugin.usual.items():
         OmegaConf.update(node, f"usual.{key}", value)
-    settings = _defaults(plugin.config_class, plugin.prefix, name=plugin.name)
+    settings = _defaults(plugin.config_class, plugin.prefix, name=plugin.name)  # which assigning copies
     node[plugin.kind] = {plugin.name: settings} if plugin.kind in LIST_KINDS else settings
     return node
 
 
+@functools.lru_cache(maxsize=64)  # a sweep composes once for each job
 def _defaults(config_class: Any, prefix: str, **first: str) -> DictConfig:
     node, typed = OmegaConf.create(first), OmegaConf.to_container(OmegaConf.structured(config_class))
     assert isinstance(typed, dict)

@@ -18,6 +18,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from rltrain.config.arguments import literal
+from rltrain.persistence import provenance
 from rltrain.persistence.layout import OWN_NAMES, RUN_FILE
 from rltrain.sweeps.folder import JobRecord, Objective, SearchRecord, Standing, Stint, SweepFolder
 from rltrain.sweeps.search_space import SearchSpace
@@ -122,6 +123,8 @@ class SearchLoop:
         """The run keeps its own `run.json`, and so its name in the loggers."""
         old, new = self.sweep.folder_of(source), self.sweep.folder_of(target)
         new.mkdir(parents=True, exist_ok=True)
+        if not provenance.read(new):  # it failed before its first step
+            provenance.record(new, source.overrides, self.sweep.read_plan().name)
         for name in set(OWN_NAMES) - {RUN_FILE}:
             if (new / name).is_dir():
                 shutil.rmtree(new / name)

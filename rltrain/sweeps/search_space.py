@@ -106,13 +106,15 @@ def _dimension(override: Override, *, with_end: bool) -> Dimension:
     if override.is_choice_sweep():
         texts = dict(zip(override.sweep_iterator(Transformer.encode), override.sweep_string_iterator(), strict=True))
         return Dimension(list(texts), texts)
-    # In decimals: in floats, an end that is a rounding off a step would gain or lose a value.
+    # In decimals, as Optuna counts the steps: it would cut a range whose end is a rounding short of the last.
     start, stop, step = (Decimal(str(number)) for number in (sweep.start, sweep.stop, sweep.step))
-    count = 0 if not step else math.floor((stop - start) / step) + 1 if with_end else math.ceil((stop - start) / step)
+    plain = sweep.range() if step else ()
+    count = len(plain if isinstance(plain, range) else list(plain))
+    count = math.floor((stop - start) / step) + 1 if with_end and step else count
     if count < 1:
         raise UserError(f"{override.input_line} has no values. A range stops before its end: range(1,3) is 1 and 2.")
     first, size = min(start, start + (count - 1) * step), abs(step)
-    if all(isinstance(number, int) for number in (sweep.start, sweep.stop, sweep.step)):
+    if isinstance(plain, range):
         whole = range(int(first), int(first + count * size), int(size))
         return Dimension(whole, low=whole[0], high=whole[-1], step=whole.step)
     values = [float(first + i * size) for i in range(count)]

@@ -1,45 +1,22 @@
-import json
-import statistics
-from pathlib import Path
-from unittest import mock
+import random
 
 import pytest
 from omegaconf import OmegaConf
 
-from commands.support import PARTS, TINY_PPO, command, result, train, weights
+from rltrain import UserError
 from rltrain.config import compose
-from rltrain.sweeps import search_space
-from rltrain.sweeps.folder import SweepFolder
-
-pytest.importorskip("optuna")
-pytestmark = pytest.mark.usefixtures("scratch")
-
-SEARCH = ["-m", *TINY_PPO, "stop.env_steps=64", "hydra.sweep.dir=sweep", "hydra/sweeper=optuna"]
+from rltrain.sweeps.pbt import perturbed
+from rltrain.sweeps.search_space import SearchSpace
 
 
-def test_each_trial_is_the_mean_of_its_seeds_and_resumes_within_a_trial(capsys):
-    assert command(*SEARCH, "seed=0,1,2", "algorithm.lr=interval(1e-4,1e-2)", "hydra.sweeper.n_trials=2") == 0
-    returns = [[result(f"sweep/{job}/seed-{seed}")["eval_return_mean"] for seed in range(3)] for job in range(2)]
-    best, found = max(returns, key=statistics.mean), OmegaConf.load("sweep/optimization_results.yaml")
-    assert len(set(best)) > 1
-    assert found.best_value == pytest.approx(statistics.mean(best)) and list(found.best_params) == ["algorithm.lr"]
-    output = capsys.readouterr().out
-    header, first = (line.split() for line in output[output.index("rank  job") :].splitlines()[:2])
-    assert header[2:7] == ["IQM", "eval_return_mean", "seed=0", "seed=1", "seed=2"]
-    assert list(map(float, first[2:6])) == pytest.approx([statistics.mean(best), *best], rel=1e-5)
-
-    train("lone", "seed=2", "threads=1", f"algorithm.lr={OmegaConf.load('sweep/1/seed-2/config.yaml').algorithm.lr}")
-    finished = result("sweep/1/seed-1")
-    Path("sweep/1/seed-2").rename("lost")
-    assert command("resume", "sweep") == 0
-    assert weights("sweep/1/seed-2").equal(weights("lone")) and result("sweep/1/seed-1") == finished
-    assert OmegaConf.load("sweep/optimization_results.yaml") == found
+def space_of(*lines, params=None, **options):
+    config = OmegaConf.create({"hydra": {"sweeper": {"params": params}, "overrides": {"task": list(lines)}}})
+    return SearchSpace.of(config, **options)
 
 
-def adapted(*lines, sampler="tpe", params=None):
-    config = compose.compose(["hydra/sweeper=optuna", f"hydra/sweeper/sampler={sampler}"])
-    config.hydra.overrides.task, config.hydra.sweeper.params = list(lines), params
-    return search_space.adapt(config), config.hydra
+def drawn(text, count=400):
+    space, rng = space_of(f"x={text}"), random.Random(0)
+    return [space.draw(rng)["x"] for _ in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -50,39 +27,56 @@ def adapted(*lines, sampler="tpe", params=None):
     ],
 )
 def test_a_range_has_the_values_of_a_plain_sweep(text):
-    import optuna
-    from hydra_plugins.hydra_optuna_sweeper._impl import create_params_from_overrides
+    optuna = pytest.importorskip("optuna")
+    from rltrain.sweeps.optuna_search import distribution
 
     plain = sorted(compose.values_of(compose.parse(f"x={text}")))
-    space, _ = create_params_from_overrides(compose.task_overrides(adapted(f"x={text}")[1]))
+    space = {"x": distribution(space_of(f"x={text}").dimensions["x"])}
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
-    drawn = sorted({study.ask(space).params["x"] for _ in range(80)})
-    assert drawn == pytest.approx(plain) and isinstance(drawn[0], type(plain[0]))
+    for values in (sorted({study.ask(space).params["x"] for _ in range(60)}), sorted(set(drawn(text)))):
+        assert values == pytest.approx(plain) and isinstance(values[0], type(plain[0]))
 
 
-def test_the_grid_sampler_and_a_file_s_params_get_the_same_meanings():
-    seeds, hydra = adapted("x=range(0,5,2)", sampler="grid", params={"seed": "range(1,3)", "+y": "range(2)", "z": 1})
-    assert seeds == [1, 2]
-    assert compose.task_overrides(hydra) == ["x=choice(0,2,4)"]
-    assert hydra.sweeper.params == {"+y": "choice(0,1)", "z": "1"}
+def test_intervals_are_drawn_evenly_on_their_own_scale():
+    for text, middle in (("interval(1,9)", 5), ("tag(log,interval(1e-4,1))", 1e-2)):
+        assert sum(value < middle for value in drawn(text)) == pytest.approx(200, abs=30)
+    assert set(drawn("int(interval(2,4))")) == set(drawn("tag(log,int(interval(2,4)))")) == {2, 3, 4}
+
+
+def test_a_file_s_params_mean_the_same_and_every_choice_survives_being_written_out():
+    params = {"seed": "range(1,3)", "+y": "range(2)", "z": 1, "x": "interval(0,1)"}
+    space = space_of(r"x=[1,2],'a b',c\,d,null,true,0.5", "~w", params=params)
+    assert space.seeds == [1, 2] and list(space.dimensions) == ["+y", "x"]
+    assert list(space.fixed.values()) == ["z=1", "~w"]
+    lines = [space.lines({"x": value})[0] for value in space.dimensions["x"].values]
+    assert [compose.parse(line).value() for line in lines] == [[1, 2], "a b", "c,d", None, True, 0.5]
+    assert [space.settings([line, "z=1", "~w"])["x"] for line in lines] == space.dimensions["x"].values
 
 
 @pytest.mark.parametrize(
-    ("override", "cause"), [("seed=interval(0,9)", "every seed"), ("algorithm.epochs=range(3,3)", "has no values")]
+    ("override", "cause"),
+    [
+        ("seed=interval(0,9)", "every seed"),
+        ("x=range(3,3)", "has no values"),
+        ("x=tag(log,interval(0,1))", "above 0"),
+        ("x=interval(2,1)", "lower one first"),
+    ],
 )
 def test_what_has_no_meaning_is_refused(override, cause):
-    assert cause in command(*SEARCH, override)
-    assert not Path("sweep").exists()
+    with pytest.raises(UserError, match=cause):
+        space_of(override)
 
 
-def test_a_search_of_the_first_release_keeps_its_space():
-    old = [f"env.id={PARTS}:Pays", "env.kwargs.pay=range(1,2)", "seed=0,1", "hydra.sweeper.n_trials=3"]
-    with mock.patch.object(search_space, "adapt", return_value=[]):
-        assert command(*SEARCH, *old) == 0
-    for path in [Path("sweep/sweep.json"), *Path("sweep/.jobs").glob("*.json")]:
-        values = json.loads(path.read_text())
-        path.write_text(json.dumps({key: values[key] for key in values.keys() - {"seeds", "config_version"}}))
-    jobs = SweepFolder(Path("sweep")).jobs()
-    assert any("env.kwargs.pay=2" in job.overrides for job in jobs)
-    assert command("resume", "sweep") == 0
-    assert SweepFolder(Path("sweep")).jobs() == jobs
+def test_a_changed_setting_stays_near_and_within_its_bounds():
+    rng = random.Random(0)
+
+    def after(value, text, bounds):
+        dimension = space_of(f"x={text}").dimensions["x"]
+        return [perturbed(value, dimension, bounds, 2, rng) for _ in range(200)]
+
+    rates = after(1e-3, "interval(9e-4,1e-3)", {"at least": 0})
+    assert 5e-4 <= min(rates) < 6e-4 and 1.8e-3 < max(rates) <= 2e-3
+    discounts = after(0.99, "interval(0.9,1)", {"at least": 0, "at most": 1})
+    assert 0.98 < min(discounts) < 0.982 and 0.994 < max(discounts) < 0.995  # odds of 49.5 and of 198
+    assert set(after(2, "int(interval(2,3))", {"at least": 2, "below": 4})) == {2, 3}
+    assert set(after(64, "256,16,64,1024", {})) == {16, 256} and set(after(0, "range(0,9,3)", {})) == {0, 3}

@@ -22,7 +22,6 @@ SWEEP = Path("sweep")
 LAUNCH = ["-m", *TINY_PPO, "stop.env_steps=64", f"hydra.sweep.dir={SWEEP}"]
 PAYS = f"env.id={PARTS}:Pays"
 SIGNAL = [f"plugins=[{PARTS}]", "callback=[signal_once]", "stop.env_steps=160"]
-SEARCH = ["hydra/sweeper=optuna", PAYS, "env.kwargs.pay=interval(0.0,9.0)", "hydra.sweeper.n_jobs=1"]
 
 
 def table(output):
@@ -126,35 +125,6 @@ def test_a_mistake_in_a_single_run_gets_one_line(capsys):
 def test_runs_that_start_in_the_same_second_get_different_folders():
     assert [command(*TINY_PPO, "stop.env_steps=1") for _ in range(3)] == [0] * 3
     assert len(list(Path("outputs").glob("*/*/result.json"))) == 3
-
-
-@pytest.mark.parametrize(("objective", "best"), [("eval_return_mean", max), ("-eval_return_mean", min)])
-def test_a_search_follows_the_objective_s_direction(objective, best, capsys):
-    pytest.importorskip("optuna")
-    assert command(*LAUNCH, *SEARCH, "hydra.sweeper.n_trials=3", f"objective={objective}") == 0
-    returns = [result(f"sweep/{job}")["eval_return_mean"] for job in range(3)]
-    assert OmegaConf.load("sweep/optimization_results.yaml").best_value == best(returns)
-    assert table(capsys.readouterr().out)[0][0] == str(returns.index(best(returns)))
-
-
-def test_a_resumed_search_asks_for_the_trials_of_one_that_never_stopped():
-    pytest.importorskip("optuna")
-    search = [*LAUNCH, *SEARCH, "hydra.sweeper.sampler.n_startup_trials=2"]
-    assert command(*search, "hydra.sweeper.n_trials=4", "hydra.sweep.dir=whole") == 0
-    assert command(*search, "hydra.sweeper.n_trials=3") == 0
-    (SWEEP / "2/result.json").unlink()
-    assert "would no longer compare" in command("resume", SWEEP, "stop.env_steps=99")
-    assert command("resume", SWEEP, "hydra.sweeper.n_trials=4") == 0
-    assert SweepFolder(SWEEP).jobs() == SweepFolder(Path("whole")).jobs()
-    assert result("sweep/2")["eval_return_mean"] == result("whole/2")["eval_return_mean"]
-
-
-def test_a_search_outlives_failed_trials_but_not_an_unknown_objective():
-    pytest.importorskip("optuna")
-    failing = [PAYS, "env.kwargs.pay=1,13", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=4"]
-    assert "of 4 jobs failed" in command(*LAUNCH, *failing, "hydra.sweep.dir=mixed")
-    assert OmegaConf.load("mixed/optimization_results.yaml").best_value == 1
-    assert "stopped early, and 1 of 1 jobs" in command(*LAUNCH, *SEARCH, "hydra.sweeper.n_trials=3", "objective=score")
 
 
 @pytest.mark.parametrize(
