@@ -10,7 +10,7 @@ import functools
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote, unquote
 
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
@@ -141,7 +141,7 @@ def _defaults(config_class: Any, prefix: str, **first: str) -> DictConfig:
     for field in dataclasses.fields(config_class):
         default = typed[field.name]
         if dataclasses.is_dataclass(field.type):
-            node[field.name] = _defaults(field.type, f"{prefix}{field.name}.")
+            node[field.name] = _defaults(cast(Any, field.type), f"{prefix}{field.name}.")
         elif _PLAIN.fullmatch(text := json.dumps(default, default=lambda _: "{}")):
             node[field.name] = f"{UNSET}{prefix}{field.name},{text}}}"
         else:

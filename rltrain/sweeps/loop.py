@@ -97,7 +97,7 @@ class SearchLoop:
         """`best` are the settings and the score to publish, if they are not the winner's."""
         self._record.finished, self._record.winner = True, winner.number if winner else None
         self.sweep.write_search(self._record)
-        if best := best or (winner and (winner.settings, winner.score)):
+        if best := best or ((winner.settings, winner.score) if winner else None):
             found = {"name": self._record.method, "best_params": best[0], "best_value": best[1]}
             OmegaConf.save(OmegaConf.create(found), self.sweep.path / "optimization_results.yaml")
 

@@ -13,6 +13,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
+from sqlalchemy.exc import SQLAlchemyError
 
 from rltrain.config.sweepers import OptunaConfig
 from rltrain.errors import UserError
@@ -35,7 +36,7 @@ def search(loop: SearchLoop, config: OptunaConfig) -> None:
         for number in list(study.open):  # in a storage they would count as running for ever
             study.tell(number, None)
     winner = min(trials, key=lambda trial: loop.objective.rank_key(trial.score), default=None)
-    loop.conclude(winner, study.best())
+    loop.conclude(winner if winner and winner.score is not None else None, study.best())
 
 
 class _Study:
@@ -46,7 +47,7 @@ class _Study:
             {"_target_": config.custom_search_space, "_partial_": True}
         )
         # With one seed, each launch would add the same trials to a storage.
-        arguments = {"seed": None if config.storage else loop.seed}
+        arguments: dict[str, Any] = {"seed": None if config.storage else loop.seed}
         arguments |= {name: value for name, value in config.sampler.items() if value is not None}
         self._grid = None
         if str(arguments["_target_"]).endswith(".GridSampler"):  # which only works inside `Study.optimize`
@@ -115,8 +116,6 @@ def distribution(dimension: Dimension) -> BaseDistribution:
 
 def _storage(url: str) -> optuna.storages.RDBStorage:
     """An older Optuna cannot read upgraded tables, so only a file, of which a copy can be kept, is upgraded unasked."""
-    from sqlalchemy.exc import SQLAlchemyError
-
     try:
         storage = optuna.storages.RDBStorage(url, skip_compatibility_check=True)
     except (SQLAlchemyError, ImportError) as error:

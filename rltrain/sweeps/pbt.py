@@ -122,7 +122,8 @@ def _replay(loop: SearchLoop, lineage: Lineage) -> None:
     space = loop.space
     member = Contender(0, [*lineage.start, *space.fixed.values()], space.settings(lineage.start))
     ends = [*(change["at"] for change in lineage.changes), 1.0]
-    for stage, changes in enumerate([[], *(change["settings"] for change in lineage.changes)]):
+    steps: list[list[str]] = [[], *(change["settings"] for change in lineage.changes)]
+    for stage, changes in enumerate(steps):
         member.changes, member.settings = changes, member.settings | space.settings(changes)
         if not (ranked := loop.play([member], stage=stage, until=ends[stage])):
             break
