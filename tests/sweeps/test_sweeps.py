@@ -179,7 +179,9 @@ def test_a_relative_dataset_and_a_config_folder_of_one_s_own_under_chdir():
         "# @package _global_\ndefaults:\n  - override /algorithm: bc\ndataset: {path: data/x.npz}\nstop: {updates: 2}"
     )
     own = ["--config-dir", "mine", "experiment=clone", "hydra.job.chdir=true", f"hydra.sweep.dir={SWEEP}"]
-    assert command(*own, "seed=0,1", "compile=false", "logger=[jsonl]", "-m") == 0
+    assert (
+        command(*own, "seed=0,1", "compile=false", "logger=[jsonl]", "eval.episodes=0", "objective=updates", "-m") == 0
+    )
     assert OmegaConf.load("sweep/1/config.yaml").dataset.path == str(Path("data/x.npz").resolve())
     (SWEEP / "1/result.json").unlink()
     with contextlib.chdir("data"):
