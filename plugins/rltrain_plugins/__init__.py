@@ -16,6 +16,8 @@ def rltrain_register(register: Register) -> None:
         register(kind, name, f"{path}:{factory}", *([f"{path}:{config}"] if config else []), **declarations)
 
     add("algorithm", "ppo", "ppo", "PPO", "PPOConfig", needs=[FRESH, ENV])
+    unwaiting = {"brings": {"runner": "subprocess"}, "usual": {"runner.asynchronous": True}}
+    add("algorithm", "appo", "appo", "APPO", "APPOConfig", needs=[FRESH, ENV], **unwaiting)
     off_policy = {"needs": [REPLAY], "brings": {"buffer": "uniform"}}
     layers = {"model.hidden": [128, 128], "model.activation": "relu", "model.layer_norm": True, "runner.num_envs": 1}
     dqn = layers | {"runner.fragment_length": 16, "buffer.n_step": 3, "stop.default_steps": 50_000}

@@ -1,8 +1,12 @@
 """Discounted sums along episodes."""
 
+import itertools
+
 import numpy as np
 
 from rltrain.episodes.columnar import Episodes, concatenated_ranges
+
+_MOST_UNSEEN = 4096  # open episodes that are carried although a call has no chunk of them
 
 
 def discounted_sums(values: np.ndarray, decays: np.ndarray) -> np.ndarray:
@@ -33,4 +37,7 @@ def running_returns(episodes: Episodes, gamma: float, carried: dict[str, float])
         if not done:
             carried[key] = own + power * before
     inherited[linked] = befores
+    # An episode whose end was dropped, or died with its worker, would stay for ever. Those come first.
+    for key in list(itertools.islice(carried, max(0, len(carried) - _MOST_UNSEEN - len(linked)))):
+        del carried[key]
     return returns + np.repeat(inherited, lengths) * powers[times]

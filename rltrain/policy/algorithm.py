@@ -161,6 +161,13 @@ class AlgorithmSetup:
         """Compile `function`. The call gives a column with its result at each chunk's observations, or its last."""
         return self._batches.on_rows(function, last_only)
 
+    def revisit(self, function: Callable[[Observations, Tree], Tensor]) -> Callable[[Episodes], np.ndarray]:
+        """As `on_rows`, for steps that older weights took. `function` also gets the actions: zeros at a chunk's end.
+
+        Each memory that it reads is run again from the chunks' starts, and the new states replace the stored ones.
+        """
+        return self._batches.revisit(function)
+
     def state_dict(self) -> dict[str, Any]:
         steps = [step.state_dict() for step in self.steps]
         return {

@@ -10,18 +10,32 @@ from rltrain.accelerate import Accelerator
 from rltrain.episodes.buffer import Batch
 from rltrain.episodes.columnar import Episodes, concatenated_ranges
 from rltrain.episodes.minibatches import minibatches
-from rltrain.episodes.views import ABSENT, View
+from rltrain.episodes.views import ABSENT, View, take
 from rltrain.policy.connectors import zero_unless
 from rltrain.policy.networks import Memory, Model, Observations, Sequences
 from rltrain.policy.pipeline import Pipeline
 from rltrain.trees import Tree, blank_rows, leaves, tree_map
 
 _NOT_STEPS = ("index", "weights", "seq_lens", "started", "next_position")
+_CHUNKS_AT_ONCE = 32
+
+
+def _in_blocks(rows: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(rows, (0, -len(rows) % size), constant_values=ABSENT).reshape(-1, size)
+
+
+def _column(episodes: Episodes, blocks: np.ndarray, results: list[Tensor]) -> np.ndarray:
+    """Each block's results at its rows, and zeros elsewhere."""
+    rows, values = blocks.ravel(), torch.cat(results).numpy(force=True)
+    column = blank_rows(values, episodes.offsets[-1])
+    column[rows[rows != ABSENT]] = values[rows != ABSENT]
+    return column
 
 
 class Batches:
     def __init__(self, pipeline: Pipeline, model: Model, accelerator: Accelerator, batch_size: int) -> None:
-        self._pipeline, self._model, self._accelerator, self._batch_size = pipeline, model, accelerator, batch_size
+        self._pipeline, self._model, self._accelerator = pipeline, model, accelerator
+        self._block_size = min(max(batch_size, 256), 1024)
         self.memories: dict[str, Memory] = {}
         self.state_views: dict[str, View] = {}
 
@@ -66,15 +80,41 @@ class Batches:
 
         def on_rows(episodes: Episodes) -> np.ndarray:
             rows = episodes.last_rows if last_only else concatenated_ranges(episodes.starts, episodes.lengths + 1)
-            size = 16 if last_only else min(max(self._batch_size, 256), 1024)
-            blocks = np.pad(rows, (0, -len(rows) % size), constant_values=ABSENT).reshape(-1, size)
-            results = [compiled(raw) for raw in self.at(episodes, blocks)]
-            values = torch.cat(results).numpy(force=True)[: len(rows)]
-            column = blank_rows(values, episodes.offsets[-1])
-            column[rows] = values
-            return column
+            blocks = _in_blocks(rows, 16 if last_only else self._block_size)
+            return _column(episodes, blocks, [compiled(raw) for raw in self.at(episodes, blocks)])
 
         return on_rows
+
+    def revisit(self, function: Callable[[Observations, Tree], Tensor]) -> Callable[[Episodes], np.ndarray]:
+        @torch.no_grad()
+        def step(raw: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+            obs = self.observations(raw)
+            return function(obs, raw["actions"]), obs.sequences.states if obs.sequences else {}
+
+        compiled = self._accelerator(step)
+
+        def revisit(episodes: Episodes) -> np.ndarray:
+            views = self._pipeline.views | self.state_views | {"actions": View("actions")}
+            episodes.columns |= {name: episodes.columns[name].copy() for name in self.state_views}
+            blocks, results = self._in_order(episodes), []
+            gathers = {name: episodes.locate(view, blocks) for name, view in views.items()}
+            for i, rows in enumerate(blocks):  # each is gathered only now, since it reads the states of those before
+                raw = {name: column[i] if at is None else take(column, at[i]) for name, (column, at) in gathers.items()}
+                result, states = compiled(tree_map(torch.from_numpy, raw))
+                results.append(result)
+                for name, state in states.items():
+                    episodes.columns[f"state.{name}"][rows[rows != ABSENT]] = state.numpy(force=True)[rows != ABSENT]
+            return _column(episodes, blocks, results)
+
+        return revisit
+
+    def _in_order(self, episodes: Episodes) -> np.ndarray:
+        """Blocks of the chunks' rows. With memory, a row comes in a later block than the one before it."""
+        firsts = episodes.starts - np.minimum(episodes.lookback, self._model.burn_in)
+        counts = episodes.last_rows + 1 - firsts
+        if not self.memories:
+            return _in_blocks(concatenated_ranges(firsts, counts), self._block_size)
+        return np.concatenate([_in_blocks(firsts[counts > t] + t, _CHUNKS_AT_ONCE) for t in range(counts.max())])
 
     def _past(self, raw: Mapping[str, Tree]) -> dict[str, Tensor]:
         """The stored states. A dataset has none, so its sequences start blank, as episodes do."""

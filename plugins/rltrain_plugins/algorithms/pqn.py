@@ -21,9 +21,9 @@ from rltrain import (
     setting,
     takes_tensors,
 )
+from rltrain_plugins.algorithms.advantages import advantages_of
 from rltrain_plugins.algorithms.critics import at_actions, grid_model
 from rltrain_plugins.algorithms.discount import usual_gamma
-from rltrain_plugins.algorithms.ppo import advantages_of
 from rltrain_plugins.algorithms.q_learner import QLearner, falling_epsilon, inherited_epsilon
 
 

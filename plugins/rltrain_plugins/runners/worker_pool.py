@@ -1,5 +1,6 @@
 """Asks every worker the same thing, and replaces those that die or hang."""
 
+import contextlib
 import logging
 import pickle
 import time
@@ -44,15 +45,19 @@ class WorkerTraceback(Exception):
     """The cause of an exception that was raised in a worker."""
 
 
-class _Job(NamedTuple):
+class Errand(NamedTuple):
     method: str
     arguments: tuple[Any, ...] = ()
     warms_up: bool = False
     """Whether a worker may take long over its first such job."""
 
 
+def sampling(ticks: int, compile: bool) -> Errand:
+    return Errand("sample", (ticks, compile), warms_up=compile)
+
+
 @dataclass
-class _Post:
+class Post:
     """A share of the envs, and the worker that has it now."""
 
     index: int
@@ -63,7 +68,9 @@ class _Post:
     version: int = 0
     warm: set[str] = field(default_factory=set)
     saved_envs: bytes | None = None
-    jobs: list[_Job] = field(default_factory=list)
+    calls: list[bytes] = field(default_factory=list)
+    """Those that its envs have had since they were saved."""
+    jobs: list[Errand] = field(default_factory=list)
     reply: futures.Future[bytes] = field(default_factory=futures.Future)
     patience: float = 0.0
     result: Any = None
@@ -75,9 +82,9 @@ class Pool:
     ) -> None:
         self._transport, self._recipe, self._weights = transport, recipe, weights
         self._timeout, self._max_restarts = timeout, max_restarts
-        self._posts: list[_Post] = []
-        self._calls: list[bytes] = []
+        self._posts: list[Post] = []
         self._noticed: set[str] = set()
+        self._closing = False
         self.received_bytes = 0
 
     @property
@@ -86,49 +93,49 @@ class Pool:
 
     def start(self) -> None:
         for index in range(len(self._recipe.shares)):
-            self._posts.append(_Post(index, self._transport.launch(replacement=False)))
+            self._posts.append(Post(index, self._transport.launch(replacement=False)))
         self._ask([self._start_job(post) for post in self._posts])
 
     def begin_sampling(self, ticks: int, *, compile: bool) -> None:
-        self._begin([_Job("sample", (ticks, compile), warms_up=compile)] * len(self._posts))
+        for post in self._posts:
+            self._begin(post, sampling(ticks, compile))
 
     def call_envs(self, call: bytes) -> list[Any]:
-        results = self._ask([_Job("call_envs", (call,))] * len(self._posts))
-        self._calls.append(call)
-        if len(self._calls) >= _MOST_CALLS:
+        results = self._ask([Errand("call_envs", (call,))] * len(self._posts))
+        if len(self._posts[0].calls) >= _MOST_CALLS:
             self.state_dict()
         return [result for of_worker in results for result in of_worker]
 
     def state_dict(self) -> dict[str, Any]:
-        states = self._ask([_Job("state_dict")] * len(self._posts))
-        self._remember(states)
-        return {"workers": states}
+        self._drain()
+        return {"workers": self._ask([Errand("state_dict")] * len(self._posts))}
+
+    def _drain(self) -> None:
+        """After one worker's error, the others' answers are still to come."""
+        for _ in self._posts:
+            with contextlib.suppress(Exception):
+                self.finish()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._ask([_Job("load_state_dict", (saved,), warms_up=True) for saved in state["workers"]])
-        self._remember(state["workers"])
+        self._ask([Errand("load_state_dict", (saved,), warms_up=True) for saved in state["workers"]])
 
-    def _remember(self, states: Sequence[dict[str, Any]]) -> None:
-        self._calls = []
-        for post, state in zip(self._posts, states, strict=True):
-            post.life, post.saved_envs = state["life"], dumps(state["sampler"]["envs"])
+    def _start_job(self, post: Post) -> Errand:
+        return Errand("start", (self._recipe, post.index, post.life, post.saved_envs, post.calls), warms_up=True)
 
-    def _start_job(self, post: _Post) -> _Job:
-        return _Job("start", (self._recipe, post.index, post.life, post.saved_envs, self._calls), warms_up=True)
-
-    def _ask(self, jobs: Sequence[_Job]) -> list[Any]:
-        self._begin(jobs)
+    def _ask(self, jobs: Sequence[Errand]) -> list[Any]:
+        for post, job in zip(self._posts, jobs, strict=True):
+            self._begin(post, job)
         return self.finish()
 
-    def _begin(self, jobs: Sequence[_Job]) -> None:
-        for post, job in zip(self._posts, jobs, strict=True):
-            post.jobs.append(job)
-            self._send(post)
+    def _begin(self, post: Post, job: Errand) -> None:
+        post.jobs.append(job)
+        self._send(post)
 
-    def _send(self, post: _Post) -> None:
+    def _send(self, post: Post) -> None:
         job, weights = post.jobs[0], None
         if job.method == "sample":
-            weights, post.version = self._weights.since(post.version), self._weights.version
+            with self._weights.lock:
+                weights, post.version = self._weights.since(post.version), self._weights.version
         post.patience = self._timeout
         if job.warms_up and job.method not in post.warm:
             post.warm.add(job.method)
@@ -137,8 +144,13 @@ class Pool:
 
     def finish(self) -> list[Any]:
         """Wait for every worker's answer. They come in the workers' order, whoever was the fastest."""
+        return self._wait_for(self._posts)
+
+    def _wait_for(self, posts: Sequence[Post]) -> list[Any]:
         errors = []
-        while busy := [post for post in self._posts if post.jobs]:
+        while busy := [post for post in posts if post.jobs]:
+            if self._closing:
+                raise futures.CancelledError
             began = time.monotonic()
             futures.wait([post.reply for post in busy], _POLL_SECONDS, futures.FIRST_COMPLETED)
             # A longer gap means that the whole job was suspended, which is no fault of a worker's.
@@ -153,11 +165,11 @@ class Pool:
                 elif error := self._receive(post):
                     errors.append(error)
             # A callback may catch the error of its call and go on, so no answer to that may be left unread.
-            if errors and not any(post.jobs and post.jobs[-1].method == "call_envs" for post in self._posts):
+            if errors and not any(post.jobs and post.jobs[-1].method == "call_envs" for post in posts):
                 raise errors[0]
-        return [post.result for post in self._posts]
+        return [post.result for post in posts]
 
-    def _receive(self, post: _Post) -> Exception | None:
+    def _receive(self, post: Post) -> Exception | None:
         message, job = post.reply.result(), post.jobs.pop(0)
         self.received_bytes += len(message) if job.method == "sample" else 0
         reply: Reply = pickle.loads(message)
@@ -169,13 +181,18 @@ class Pool:
             post.jobs.clear()
             reply.value.__cause__ = WorkerTraceback(f"in worker {post.index}\n{reply.traceback}")
             return reply.value
+        if job.method == "call_envs":
+            post.calls.append(job.arguments[0])
+        elif job.method in ("state_dict", "load_state_dict"):
+            state = reply.value or job.arguments[0]
+            post.life, post.saved_envs, post.calls = state["life"], dumps(state["sampler"]["envs"]), []
         if post.jobs:
             self._send(post)
         else:
             post.result, post.failures = reply.value, 0
         return None
 
-    def _replace(self, post: _Post, what_happened: str) -> None:
+    def _replace(self, post: Post, what_happened: str) -> None:
         """The replacement does the whole job again, so nothing half done is ever returned."""
         post.link.kill()
         post.failures += 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import pickle
@@ -18,6 +19,7 @@ from rltrain_plugins.runners.local import LocalConfig, LocalRunner
 from rltrain_plugins.runners.worker import Recipe
 from rltrain_plugins.runners.worker_pickling import dumps, registrations
 from rltrain_plugins.runners.worker_pool import Pool, Transport
+from rltrain_plugins.runners.worker_stream import StreamingPool
 from rltrain_plugins.runners.worker_weights import Weights
 
 
@@ -27,8 +29,21 @@ class WorkersConfig(LocalConfig):
         None, "Processes that share the envs; by default 2, or 1 for one env", at_least=1, at_most=4096
     )
     overlap: bool = setting(False, "Sample the next fragment while this one is learned from, one iteration behind")
+    asynchronous: bool = setting(False, "Workers sample on and on, and an iteration takes the first fragments to come")
+    max_lag: int = setting(16, "If asynchronous, drop a fragment whose weights are more iterations old", at_least=0)
+    surplus: str = setting(
+        "drop", "If asynchronous workers outrun the learner: drop fragments, or pause them", choices=("drop", "pause")
+    )
     timeout: float = setting(300.0, "Seconds that a worker may take over a fragment before it is replaced", above=0)
     max_restarts: int = setting(3, "Replacements of one worker in a row, before the run ends", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.overlap and self.asynchronous:
+            raise UserError(
+                "runner.overlap=true keeps the workers in step, and runner.asynchronous=true does not. "
+                "Pass runner.asynchronous=false, or leave runner.overlap out."
+            )
 
 
 class WorkerRunner(LocalRunner):
@@ -59,11 +74,14 @@ class WorkerRunner(LocalRunner):
 
     def start(self, policies: Mapping[str, PolicyModule], lineup: Lineup) -> None:
         self._accelerator = next(iter(policies.values())).accelerator
-        recipe = self._recipe(policies, lineup)
+        config, recipe = self.config, self._recipe(policies, lineup)
+        if config.asynchronous:
+            _check_no_replay(policies)
         transport = self._open.enter_context(contextlib.closing(self.connect()))
         self._weights = Weights(policies, transport.share)
-        pool = Pool(
-            transport, recipe, self._weights, timeout=self.config.timeout, max_restarts=self.config.max_restarts
+        streaming = functools.partial(StreamingPool, max_lag=config.max_lag, pauses=config.surplus == "pause")
+        pool: Pool = (streaming if config.asynchronous else Pool)(
+            transport, recipe, self._weights, timeout=config.timeout, max_restarts=config.max_restarts
         )
         self._pool = self._open.enter_context(contextlib.closing(pool))
         pool.start()
@@ -94,6 +112,24 @@ class WorkerRunner(LocalRunner):
         self._weights.update()
 
     def sample(self) -> Sample:
+        pool, log = self._pool, self._setup.log
+        fragments, version = self._streamed(pool) if isinstance(pool, StreamingPool) else self._in_step()
+        log("policy_lag", self._weights.version - version)
+        log("worker_restarts", pool.restarts)
+        log("weight_bytes", self._weights.shared_bytes)
+        log("fragment_bytes", pool.received_bytes)
+        self._weights.shared_bytes = pool.received_bytes = 0
+        return _joined(fragments)
+
+    def _streamed(self, pool: StreamingPool) -> tuple[list[Sample], float]:
+        """The first fragments to come, and the mean version of their weights."""
+        fragments = pool.take(self.config.fragment_length, compile=self._accelerator.compile)
+        for name, total in pool.backlog.totals.items():
+            self._setup.log(name, total)
+        return [fragment.sample for fragment in fragments], float(np.mean([fragment.version for fragment in fragments]))
+
+    def _in_step(self) -> tuple[list[Sample], float]:
+        """A fragment of each worker, and the version of their weights."""
         asked_at = self._ask() if self._asked_at is None else self._asked_at
         try:
             fragments = self._collect()
@@ -101,13 +137,7 @@ class WorkerRunner(LocalRunner):
             self._asked_at = self._fragments = None
         if self.config.overlap:
             self._ask()
-        log = self._setup.log
-        log("policy_lag", self._weights.version - asked_at)
-        log("worker_restarts", self._pool.restarts)
-        log("weight_bytes", self._weights.shared_bytes)
-        log("fragment_bytes", self._pool.received_bytes)
-        self._weights.shared_bytes = self._pool.received_bytes = 0
-        return _joined(fragments)
+        return fragments, asked_at
 
     def _ask(self) -> int:
         self._pool.begin_sampling(self.config.fragment_length, compile=self._accelerator.compile)
@@ -125,11 +155,8 @@ class WorkerRunner(LocalRunner):
         return self._pool.call_envs(dumps((method, args, kwargs)))
 
     def state_dict(self) -> dict[str, Any]:
-        """With overlap, a resumed run goes without the fragment that was under way. Its steps were never counted."""
+        """A resumed run goes without the fragments that were under way or waiting. Their steps were never counted."""
         self._collect()
-        for _ in range(self.workers):  # after one worker's error, the others' answers are still to come
-            with contextlib.suppress(Exception):
-                self._pool.finish()
         return self._pool.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -137,6 +164,15 @@ class WorkerRunner(LocalRunner):
 
     def close(self) -> None:
         self._open.close()
+
+
+def _check_no_replay(policies: Mapping[str, PolicyModule]) -> None:
+    """Replay keeps an episode open until its next chunk comes, and that one may be dropped."""
+    for module in (module for module in policies.values() if module.config.replays):
+        raise UserError(
+            f"Asynchronous workers drop fragments, and {module.config.buffer} of {module.config.algorithm} needs them "
+            "all. Pass runner.asynchronous=false. With runner.overlap=true, sampling then still runs beside learning."
+        )
 
 
 def _joined(samples: Sequence[Sample]) -> Sample:

@@ -1,6 +1,7 @@
 """Policies' weights, statistics and hyperparameters on their way to the workers."""
 
 import pickle
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ class Weights:
         self._entries: dict[tuple[str, str], bytes] = {}
         self._changed: dict[tuple[str, str], bytes] = {}
         self._shared: dict[bool, Any] = {}
+        self.lock = threading.Lock()
+        """While it is held, the version stays as it is."""
 
     def update(self) -> None:
         entries = {
@@ -29,9 +32,10 @@ class Weights:
             for name, module in self._policies.items()
             for key, value in _encoded(module, self._unused[name]).items()
         }
-        self._changed = {key: value for key, value in entries.items() if value != self._entries.get(key)}
-        self._entries, self._shared = entries, {}
-        self.version += 1
+        changed = {key: value for key, value in entries.items() if value != self._entries.get(key)}
+        with self.lock:
+            self._entries, self._changed, self._shared = entries, changed, {}
+            self.version += 1
 
     def since(self, version: int) -> Any:
         """What brings a worker from that version to the newest. One that is a single sync behind gets the changes."""

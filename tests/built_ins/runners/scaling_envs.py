@@ -69,6 +69,23 @@ class Noisy(Counter):
         return np.array([self.t, random.random() + np.random.rand() + torch.rand(()).item()], np.float32)
 
 
+class Gated(Counter):
+    """Once the process `pid` is held, its nth episode waits for the file `gates/n`, and says that it does."""
+
+    gates = None
+
+    def hold(self, pid, gates):
+        self.gates, self.episodes = gates if pid == os.getpid() else None, 0
+
+    def step(self, action):
+        if self.gates and not self.t:
+            self.episodes += 1
+            Path(self.gates, f"at {self.episodes}").touch()
+            while not any(Path(self.gates, name).exists() for name in (str(self.episodes), "all")):
+                time.sleep(0.01)
+        return super().step(action)
+
+
 class Duel(ParallelEnv):
     """Three steps, each of which pays the left agent 1 and the right one 2."""
 
