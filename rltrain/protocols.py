@@ -54,6 +54,8 @@ class Arrivals(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class EnvRequest:
+    """The envs that an `EnvSource` is asked to make."""
+
     num_envs: int
     groups: Sequence[Sequence[Seat]] = ()
     """The seats of each policy, in the order of their slots. A single-agent env has one group, with a slot an env."""
@@ -146,6 +148,8 @@ class EnvSource(Protocol):
 
 
 class Sample(NamedTuple):
+    """What a runner collected in one iteration."""
+
     episodes: Mapping[str, Episodes]
     """By policy. Flat columns cannot mix agents with unlike spaces."""
     finished: Mapping[str, Mapping[str, np.ndarray]]
@@ -159,6 +163,8 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RunnerSetup:
+    """What a runner is built from. `env` is `None` in an offline run that names no env."""
+
     config: Config
     env: EnvSource | None
     log: Callable[[str, float], None]

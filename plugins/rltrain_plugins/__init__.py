@@ -16,8 +16,6 @@ def rltrain_register(register: Register) -> None:
         register(kind, name, f"{path}:{factory}", *([f"{path}:{config}"] if config else []), **declarations)
 
     add("algorithm", "ppo", "ppo", "PPO", "PPOConfig", needs=[FRESH, ENV])
-    unwaiting = {"brings": {"runner": "subprocess"}, "usual": {"runner.asynchronous": True}}
-    add("algorithm", "appo", "appo", "APPO", "APPOConfig", needs=[FRESH, ENV], **unwaiting)
     off_policy = {"needs": [REPLAY], "brings": {"buffer": "uniform"}}
     layers = {"model.hidden": [128, 128], "model.activation": "relu", "model.layer_norm": True, "runner.num_envs": 1}
     dqn = layers | {"runner.fragment_length": 16, "buffer.n_step": 3, "stop.default_steps": 50_000}
@@ -40,6 +38,8 @@ def rltrain_register(register: Register) -> None:
     )
     pqn = normed | {"runner.num_envs": 16, "runner.fragment_length": 32, "stop.default_steps": 200_000}
     add("algorithm", "pqn", "pqn", "PQN", "PQNConfig", actions=["Discrete"], usual=pqn, needs=[FRESH, ENV])
+    unwaiting = {"brings": {"runner": "subprocess"}, "usual": {"runner.asynchronous": True}}
+    add("algorithm", "appo", "appo", "APPO", "APPOConfig", needs=[FRESH, ENV], **unwaiting)
     qmix = layers | {"runner.num_envs": 8, "runner.fragment_length": 16, "buffer.n_step": 3}
     add(
         "algorithm",

@@ -12,6 +12,7 @@ from rltrain.support.fields import setting
 from rltrain.trees import Tree
 
 Batch = dict[str, Any]
+"""What one update learns from: tensors, or trees of them, by name."""
 
 
 class Stateful(Protocol):

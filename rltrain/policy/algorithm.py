@@ -74,6 +74,8 @@ class Algorithm(nn.Module):
 
 
 class AlgorithmSetup:
+    """What an algorithm builds itself from: the spaces, networks of the selected model, and the compiled step."""
+
     def __init__(
         self,
         *,

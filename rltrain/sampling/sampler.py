@@ -23,6 +23,8 @@ _FEWEST_TICKS = 8  # that are worth changing the number of threads for
 
 
 class Sampler:
+    """Steps envs with policies, and cuts each fragment into `Episodes`. Runners that step envs are built on it."""
+
     def __init__(
         self,
         source: EnvSource,

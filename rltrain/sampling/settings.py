@@ -9,6 +9,8 @@ from rltrain.protocols import Company
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerSettings:
+    """How many envs a `Sampler` steps, how it acts in them, and where their episodes end."""
+
     num_envs: int
     explore: bool = True
     horizon: int | None = None

@@ -75,8 +75,6 @@ class WorkerRunner(LocalRunner):
     def start(self, policies: Mapping[str, PolicyModule], lineup: Lineup) -> None:
         self._accelerator = next(iter(policies.values())).accelerator
         config, recipe = self.config, self._recipe(policies, lineup)
-        if config.asynchronous:
-            _check_no_replay(policies)
         transport = self._open.enter_context(contextlib.closing(self.connect()))
         self._weights = Weights(policies, transport.share)
         streaming = functools.partial(StreamingPool, max_lag=config.max_lag, pauses=config.surplus == "pause")
@@ -164,15 +162,6 @@ class WorkerRunner(LocalRunner):
 
     def close(self) -> None:
         self._open.close()
-
-
-def _check_no_replay(policies: Mapping[str, PolicyModule]) -> None:
-    """Replay keeps an episode open until its next chunk comes, and that one may be dropped."""
-    for module in (module for module in policies.values() if module.config.replays):
-        raise UserError(
-            f"Asynchronous workers drop fragments, and {module.config.buffer} of {module.config.algorithm} needs them "
-            "all. Pass runner.asynchronous=false. With runner.overlap=true, sampling then still runs beside learning."
-        )
 
 
 def _joined(samples: Sequence[Sample]) -> Sample:

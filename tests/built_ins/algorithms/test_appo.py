@@ -166,7 +166,6 @@ def test_conformance():
     [
         (["algorithm=appo", "algorithm.trace_clip=2"], "trace_clip=2 to be at most algorithm.rho_clip=1"),
         (["algorithm=appo", "runner.overlap=true"], "Pass runner.asynchronous=false"),
-        (["algorithm=dqn", "runner=subprocess", "runner.asynchronous=true"], "buffer=uniform of algorithm=dqn needs"),
     ],
 )
 def test_refusals(overrides, message, train):

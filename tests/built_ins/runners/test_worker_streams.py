@@ -135,3 +135,18 @@ def test_self_play_under_asynchronous_workers(runner, tmp_path):
 def test_appo_learns_cartpole(loss, runner, tmp_path):
     overrides = ["algorithm=appo", f"algorithm.loss={loss}", "stop.env_steps=200_000", "stop.episode_return=200"]
     assert train(tmp_path, *overrides, *runner).stop_reason == "episode_return"
+
+
+@pytest.mark.slow
+def test_replay_joins_no_steps_across_a_dropped_fragment(tmp_path):
+    def stand_still(run):
+        before = run._runner._pool.backlog.totals["surplus_steps"]
+        until(lambda: run._runner._pool.backlog.totals["surplus_steps"] > before)
+
+    watcher = Watcher(dict.fromkeys(range(1, 9), stand_still))
+    overrides = ["algorithm=dqn", "runner=subprocess", "runner.asynchronous=true", "runner.fragment_length=5"]
+    overrides += [f"env.id={ENVS}:Counter", "env.kwargs.length=1000000", "buffer.n_step=3", "stop.env_steps=50"]
+    train(tmp_path, *overrides, "normalize=false", callbacks=[watcher])
+    assert watcher.fragments[-1].t_started[0] > 45
+    batch = watcher.run.learners["default"].buffer.sample()
+    assert set((batch["next_obs"] - batch["obs"])[:, 0].tolist()) == {1, 2, 3}
