@@ -143,10 +143,12 @@ def test_replay_joins_no_steps_across_a_dropped_fragment(tmp_path):
         before = run._runner._pool.backlog.totals["surplus_steps"]
         until(lambda: run._runner._pool.backlog.totals["surplus_steps"] > before)
 
-    watcher = Watcher(dict.fromkeys(range(1, 9), stand_still))
+    batches = []
+    draw = {10: lambda run: batches.append(run.learners["default"].buffer.sample())}
+    watcher = Watcher(dict.fromkeys(range(1, 9), stand_still) | draw)
     overrides = ["algorithm=dqn", "runner=subprocess", "runner.asynchronous=true", "runner.fragment_length=5"]
     overrides += [f"env.id={ENVS}:Counter", "env.kwargs.length=1000000", "buffer.n_step=3", "stop.env_steps=50"]
     train(tmp_path, *overrides, "normalize=false", callbacks=[watcher])
     assert watcher.fragments[-1].t_started[0] > 45
-    batch = watcher.run.learners["default"].buffer.sample()
+    (batch,) = batches
     assert set((batch["next_obs"] - batch["obs"])[:, 0].tolist()) == {1, 2, 3}
