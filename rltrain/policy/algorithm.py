@@ -97,6 +97,8 @@ class AlgorithmSetup:
         """With memory, a loss's rows are sequences of this length, end to end."""
         self.hyperparameter = hyperparameters.add
         self.rng = np.random.default_rng(seed)
+        self.share = (0, 1)
+        """This learner's number, and how many learners share each batch."""
         self.metrics = Means()
         """For values that are logged from outside the loss."""
         self.counters: dict[str, int] = {}
@@ -132,7 +134,9 @@ class AlgorithmSetup:
 
     def noise(self, batch: Batch, *shape: int) -> Tensor:
         """Standard normal noise for a loss, [rows, *shape]. Put it in the batch: a compiled step draws nothing."""
-        return torch.from_numpy(self.rng.standard_normal((*batch["rewards"].shape, *shape), dtype=np.float32))
+        rank, learners = self.share  # all draw the whole batch's noise, so their generators stay alike
+        size = (learners, *batch["rewards"].shape, *shape)
+        return torch.from_numpy(self.rng.standard_normal(size, dtype=np.float32)[rank])
 
     def noise_hold(self, longest: int, steps: int) -> Tensor | None:
         """For `Algorithm.noise_hold`. It falls from `longest` to 1, a new draw at every step, over `steps`."""
