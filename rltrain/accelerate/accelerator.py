@@ -4,6 +4,7 @@ import collections
 import functools
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from rltrain.accelerate import cpu_library, cuda_graph, inductor, programs
 from rltrain.accelerate.checking import Check
 from rltrain.accelerate.guards import Guard, Guards
+from rltrain.accelerate.pooling import Exchange
 from rltrain.accelerate.programs import Call, Program
 from rltrain.accelerate.recording import Recording, observe
 from rltrain.accelerate.watching import Watch
@@ -170,8 +172,9 @@ class _Variant:
 
     def _record(self, arguments: Tree, inputs: list[Tensor]) -> Tree:
         """An eager call. Where it can be compiled it is undone and made again, so that all calls round alike."""
-        watch = Watch(self._function)
-        recording = observe(self._function, self._on_device(arguments), self._accelerator.device, watch)
+        watch, exchange = Watch(self._function), Exchange.current.get()
+        with exchange.taping() if exchange else nullcontext():
+            recording = observe(self._function, self._on_device(arguments), self._accelerator.device, watch)
         reason = recording.refusal or watch.refusal(recording.reached)
         self._guards, self._holds, self._epoch = watch.guards, watch.guards.test(), -1
         self._holds_within_epoch = watch.guards.test(by_plugin=True) if self._bound else self._holds
@@ -180,10 +183,14 @@ class _Variant:
         if not reason and self._waits and self._accelerator.starting:
             self._prepared = True
             cpu_library.prepare(recording.program, inputs)
-        elif reason := reason or self._build(recording, inputs):
+        elif reason := reason or self._build(recording, inputs, exchange):
             self._eager = True
             self._accelerator.fall_back(reason)
-        result = recording.result if self._run is None else self._result
+        result = recording.result if self._run is None or exchange else self._result
+        if exchange and exchange.all_repeat(self._run is not None) and self._run is not None:
+            recording.undo()
+            self._run(inputs)
+            result = self._result
         if written:  # no program repeats a write, so this record is spent
             self._count_changes(written)
         return result
@@ -202,18 +209,21 @@ class _Variant:
             if not guard.blank:  # a cache is filled again after a resume
                 saved[key] = max(saved.get(key, 0), self._changes[key])
 
-    def _build(self, recording: Recording, inputs: list[Tensor]) -> str | None:
+    def _build(self, recording: Recording, inputs: list[Tensor], exchange: Exchange | None) -> str | None:
         """Make the recorded call again with the fastest builder that gets it right, or say why none does."""
         check, failures = Check(recording, inputs), list[str]()
         for name, build in self._accelerator.builders().items():
             try:
-                check.run(run := build(recording.program, inputs))
+                with exchange.rehearsing() if exchange else nullcontext():
+                    check.run(run := build(recording.program, inputs))
             except cpu_library.NoCompiler as error:
                 return str(error)
             except Exception as error:
                 check.restore()
                 failures.append(f"{name} failed: {next(iter(str(error).strip().splitlines()), type(error).__name__)}")
                 continue
+            if exchange:  # only the eager outcome is the same in every learner
+                check.restore()
             if failures:
                 self._accelerator.say_once(f"Using {name}, since {failures[0]}")
             self._run, self._result = run, recording.program.result

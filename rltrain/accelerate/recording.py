@@ -210,7 +210,7 @@ class Recorder(TorchDispatchMode):
 
 
 def _why_not(func: Any, arguments: list[Any]) -> str | None:
-    if func.namespace not in ("aten", "prims"):
+    if func.namespace not in ("aten", "prims") and str(func) != "rltrain.mean_over_learners.default":
         return f"calls {func}, which is no operator of torch's own"
     if func is torch.ops.aten.index.Tensor:
         shape_varies = any(index is not None and index.dtype == torch.bool for index in arguments[1])

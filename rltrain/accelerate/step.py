@@ -13,6 +13,7 @@ from torch import Tensor
 from rltrain.accelerate.accelerator import Accelerator
 from rltrain.accelerate.allocator import keep_freed_memory
 from rltrain.accelerate.optimizer import Optimizer
+from rltrain.accelerate.pooling import Exchange, Pooling
 from rltrain.accelerate.totals import Totals
 from rltrain.episodes.buffer import Batch
 from rltrain.errors import NonFiniteError, UserError
@@ -68,14 +69,19 @@ class FusedStep:
         self._prepare, self._finish_priority, self._accelerator = prepare, finish_priority, accelerator
         self._period = math.lcm(*(phase.every for phase in phases))
         due = [tuple(i for i, phase in enumerate(phases) if call % phase.every == 0) for call in range(self._period)]
-        compiled = {which: accelerator(functools.partial(self._run, which), can_wait=False) for which in set(due)}
-        self._by_call = [compiled[indices] for indices in due]
+        self._due = due
+        self._by_call = {1: self._variants(1)}
+        """For each number of learners that share its batches."""
         self._totals = {phase.name: Totals(accelerator.device) for phase in phases}
 
     def __call__(self, batch: Batch) -> Tensor | None:
         self._before()
         self.calls += 1
-        result = self._by_call[self.calls % self._period](batch)
+        exchange = Exchange.current.get()
+        learners = exchange.peers.size if exchange else 1
+        if learners not in self._by_call:
+            self._by_call[learners] = self._variants(learners)
+        result = self._by_call[learners][self.calls % self._period](batch)
         return None if type(result) is tuple else result
 
     def measure(self, raw: Batch) -> dict[str, float]:
@@ -124,16 +130,33 @@ class FusedStep:
             self._totals[phase.name].names = metrics["names"]
             self._totals[phase.name].table.copy_(metrics["table"])
 
-    def _run(self, due: tuple[int, ...], raw: Batch) -> Tensor | tuple[()]:
-        batch = self._prepare(raw)
+    def _variants(self, learners: int) -> list[Callable[[Batch], Any]]:
+        accelerator = self._accelerator
+
+        def variant(due: tuple[int, ...]) -> Callable[[Batch], Any]:
+            run = functools.partial(self._run, due, learners)
+            if learners > 1 and accelerator.device.type == "cuda":  # NCCL's calls stay out of CUDA graphs
+                return lambda batch: run(accelerator.tensors(batch))
+            return accelerator(run, can_wait=False)
+
+        variants = {due: variant(due) for due in set(self._due)}
+        return [variants[due] for due in self._due]
+
+    def _run(self, due: tuple[int, ...], learners: int, raw: Batch) -> Tensor | tuple[()]:
+        batch, pooling = self._prepare(raw), Pooling(learners) if learners > 1 else None
         result: Tensor | tuple[()] = ()
         for phase in (self.phases[i] for i in due):
-            with torch.enable_grad(), self._training():
+            with torch.enable_grad(), self._training(), pooling or nullcontext():
                 loss = phase.loss(batch)
             groups = [optimizer.weights for optimizer in phase.optimizers]
-            gradients = _gradients(loss.value, [weight for group in groups for weight in group])
+            weights, metrics = [weight for group in groups for weight in group], _metrics(phase, loss)
+            gradients = _gradients(pooling.outcome(loss.value) if pooling else loss.value, weights)
             with torch.no_grad():
-                self._totals[phase.name].add(_metrics(phase, loss))
+                if pooling:
+                    means = pooling.means([*gradients.values(), *map(pooling.outcome, metrics.values())])
+                    metrics = dict(zip(metrics, means[len(gradients) :], strict=True))
+                    gradients = dict(zip(gradients, means, strict=False))
+                self._totals[phase.name].add(metrics)
                 for optimizer, group in zip(phase.optimizers, groups, strict=True):
                     frozen = [(weight, weight.clone()) for weight in group if not weight.requires_grad]
                     if len(frozen) < len(group):

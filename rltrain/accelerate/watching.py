@@ -19,7 +19,7 @@ from rltrain.accelerate.reads import Read, reads_of
 _REFLECTION = ("getattr", "setattr", "hasattr", "delattr", "vars")
 _MODULE_PLUMBING = {"_wrapped_call_impl", "_call_impl", "inner", "__getattr__", "__setattr__"}
 # They read nothing by name that outlasts a call.
-_PLAIN_MODULES = {"rltrain.trees", *(f"rltrain.accelerate.{name}" for name in ("recording", "loops"))}
+_PLAIN_MODULES = {"rltrain.trees", *(f"rltrain.accelerate.{name}" for name in ("recording", "loops", "pooling"))}
 # Nor does anything that these call.
 _SILENT_MODULES = ("importlib", "rltrain.accelerate.programs")
 _STATELESS = (Tensor, type, types.ModuleType, functools.cached_property, *purity.CONSTANTS)

@@ -53,7 +53,7 @@ def _resume_sweep(sweep: SweepFolder, overrides: list[str]) -> None:
         elif plan.search:
             raise UserError(
                 f"{override.key_or_group} cannot change in a resumed search, since its trials would no longer compare. "
-                "To search on, raise hydra.sweeper.n_trials."
+                "With Optuna, raise hydra.sweeper.n_trials to search on."
             )
         elif override.key_or_group == "objective":
             plan.objective = str(override.value())

@@ -82,8 +82,9 @@ class Settings:
     seed: int = setting(0, "Every random generator derives from this", at_least=0)
     device: str = setting("auto", "auto, cpu, cuda or cuda:N")
     threads: int | None = setting(
-        None, "CPU threads; by default as many as an update keeps busy", at_least=1, at_most=1024
+        None, "CPU threads of a learner; by default as many as an update keeps busy", at_least=1, at_most=1024
     )
+    learners: int = setting(1, "Processes that share the envs, the replay and each batch", at_least=1, at_most=4096)
     compile: str = setting("auto", "auto compiles runs long enough to gain", choices=("auto", "true", "false"))
     precision: str = setting("fp32", "bf16 runs the hidden layers in bfloat16", choices=("fp32", "bf16"))
     normalize: bool = setting(True, "Free learning of the units of observations and rewards")

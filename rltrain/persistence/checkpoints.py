@@ -60,6 +60,10 @@ class Checkpoints:
             raise UserError(f"{damage} No other checkpoint is whole. To keep the weights, start a run with init_from.")
         return None
 
+    def forget_rows(self) -> None:
+        """The buffers have been filled anew, so the next checkpoint shares no segment with the earlier ones."""
+        self._logs = {}
+
     def copy(self, path: Path, run_directory: Path) -> None:
         """One checkpoint and its rows, into another run's folder."""
         logs: dict[str, dict[str, Any]] = {}

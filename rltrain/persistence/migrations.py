@@ -20,6 +20,7 @@ VERSION_KEY = "format_version"
 
 _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
     2: {
+        "learners": 1,
         "normalize": False,
         "algorithm.actor_gain": None,
         "algorithm.noise_color": 0.0,

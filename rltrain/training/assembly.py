@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rltrain.accelerate import Accelerator
+from rltrain.accelerate.peers import Peers
 from rltrain.config.compatibility import check_needs
 from rltrain.config.overriding import with_suggestions, with_values
 from rltrain.config.problem import DataSize, Problem
@@ -19,6 +20,7 @@ from rltrain.errors import UserError
 from rltrain.estimation.estimator import Estimator, can_estimate, usual_gamma
 from rltrain.persistence.policy_file import PolicyFile
 from rltrain.policy.lineup import Agent
+from rltrain.policy.module import PolicyModule
 from rltrain.policy.rule import names_a_rule
 from rltrain.protocols import Company, EnvSource, Runner, RunnerSetup
 from rltrain.sampling.evaluation import Evaluator
@@ -27,6 +29,8 @@ from rltrain.support.means import Means
 from rltrain.support.seeding import derive_seed, global_generators, repeatable_gpu
 from rltrain.training.budget import Budget, check_memory, choose_device, choose_threads
 from rltrain.training.callbacks import Callback
+from rltrain.training.crew.learner import SharedLearner
+from rltrain.training.crew.shares import runner_config, share, with_equal_envs
 from rltrain.training.feed import with_dataset
 from rltrain.training.handover import Handover
 from rltrain.training.inheritance import with_inherited
@@ -43,12 +47,16 @@ class Assembly:
     budget: Budget
     runner: Runner
     roster: Roster
+    policies: dict[str, PolicyModule]
+    """All that act in training: the roster's, and self-play's snapshots."""
     learners: dict[str, Learner]
     evaluator: Evaluator | None
     estimator: Estimator | None
     """In the evaluator's place, for an offline run with no env."""
     callbacks: list[Callback]
     logged: Means
+    watched: bool
+    """Whether any callback or third party's logger can reach into the run."""
 
 
 def assemble(
@@ -60,13 +68,17 @@ def assemble(
     stored: Mapping[str, Any] | None = None,
     job: int | None = None,
     chosen: Collection[str] = (),
+    peers: Peers | None = None,
+    renewal: int = 0,
 ) -> Assembly:
     """Whatever needs closing goes on `stack`. Nothing is written, so a refusal leaves no trace.
 
     `stored` is the checkpoint that the run is about to go on from. `job` is its number in a sweep. `chosen` are the
-    keys of the user's overrides.
+    keys of the user's overrides. Among `peers`, it builds one learner's share, and only the first gets what watches
+    the run. A `renewal` gives the envs new seeds.
     """
-    for package, error in Registry(config.plugins).broken.items():
+    rank = peers.rank if peers else 0
+    for package, error in Registry(config.plugins).broken.items() if not rank else ():
         logging.getLogger("rltrain").warning("Going on without %s, which failed to import (%s).", package, error)
     starts_warm = bool(config.init_from and not stored)
     saved = PolicyFile(str(config.init_from)) if starts_warm and not names_a_rule(config.init_from) else None
@@ -82,9 +94,11 @@ def assemble(
     if source is not None:
         config = with_suggestions(config, problem_of(config, source.agents(), source, inherited=inherited))
     watched = callbacks or any(part.plugin.package != "rltrain" for part in (*config.callback, *config.logger))
-    company: Company = "jobs" if job is not None else "callbacks" if watched else "none"
-    setup = RunnerSetup(config=config, env=source, log=logged.add, company=company)
-    runner: Runner = config.runner.build(setup)
+    company: Company = "jobs" if job is not None or peers else "callbacks" if watched else "none"
+    config = with_equal_envs(config)
+    own = runner_config(config, rank, renewal)
+    setup = RunnerSetup(config=own, env=source, log=logged.add, company=company)
+    runner: Runner = own.runner.build(setup)
     stack.callback(runner.close)
     online = runner.steps_per_action > 0
     budget = Budget.of(config.stop, online=online)
@@ -94,7 +108,7 @@ def assemble(
     if source is None or problem.data:  # only now is all known, and the runner's settings are past changing
         unset = frozenset(key for key in config.unset if not key.startswith("runner."))
         config = with_suggestions(dataclasses.replace(config, unset=unset), problem)
-    estimates = source is None and problem.data and config.eval.episodes and can_estimate(problem.spaces)
+    estimates = not rank and source is None and problem.data and config.eval.episodes and can_estimate(problem.spaces)
     if estimates and problem.data and job is not None and config.eval.gamma is None:  # the jobs' estimates must compare
         config = with_values(config, {"eval.gamma": usual_gamma(problem.data.longest_episode)})
     config, roster = _settle_hardware(config, runner, problem, stored or {}, job)
@@ -104,28 +118,25 @@ def assemble(
         for name in roster.trained:
             steady_statistics(roster.modules[name], budget.env_steps + (problem.data.steps if problem.data else 0))
     check_memory(roster.modules.values(), runner.steps_per_action * (getattr(runner, "fragment_length", None) or 0))
-    learners = {
-        name: Learner(
-            roster.modules[name], runner, source if None in roster.policy_of else None, roster.agents_of(name)
-        )
-        for name in roster.trained
-    }
+    learners = {}
+    for name in roster.trained:
+        given = roster.modules[name], runner, source if None in roster.policy_of else None, roster.agents_of(name)
+        learners[name] = SharedLearner(*given, peers) if peers else Learner(*given)
     for learner in learners.values():
         stack.callback(learner.buffer.close)
         learner.handover = Handover.of(learner.module, budget) if config.init_from else None
 
-    evaluates = source is not None and config.eval.episodes > 0
+    evaluates = not rank and source is not None and config.eval.episodes > 0
     players = against_opponent(config, roster.modules, roster.lineup) if evaluates else None
 
-    callbacks = [*(part.build() for part in config.callback), *callbacks]
+    callbacks = [] if rank else [*(part.build() for part in config.callback), *callbacks]
     policies, lineup = roster.modules, roster.lineup
     if config.self_play.pool:
         self_play = SelfPlay(config, roster)
         policies, lineup, callbacks = policies | self_play.modules, self_play.lineup, [self_play, *callbacks]
         if runner.steps_per_action < len(lineup.seatings):
-            raise UserError(
-                f"Self-play needs an env for each side. Pass runner.num_envs={len(lineup.seatings)} or more."
-            )
+            least = len(lineup.seatings) * config.learners
+            raise UserError(f"Self-play needs an env for each side. Pass runner.num_envs={least} or more.")
     runner.start(policies, lineup)  # first, so that a simulator that is open already goes to training
 
     evaluator = None
@@ -144,11 +155,13 @@ def assemble(
         budget=budget,
         runner=runner,
         roster=roster,
+        policies=policies,
         learners=learners,
         evaluator=evaluator,
         estimator=estimator,
         callbacks=callbacks,
         logged=logged,
+        watched=bool(watched or callbacks),
     )
 
 
@@ -175,14 +188,15 @@ def problem_of(
 
 def _with_simulator(config: Config, source: Any) -> Config:
     """A simulator may be costly to make, so the one that shows its spaces is made as training needs it, and kept."""
-    asked = config.value("runner.num_envs")
+    total = config.value("runner.num_envs")
+    asked = total and share(total, config.learners)
     count = source.reserve(asked, {}) if config.runner.plugin.name == "local" else source.num_envs
     if count and asked not in (None, count) and "runner.num_envs" not in config.unset:
         raise UserError(
-            f"{source.name} has {count} envs of its own, but runner.num_envs={asked}. Leave that setting out, or "
+            f"{source.name} has {count} envs of its own, but runner.num_envs={total}. Leave that setting out, or "
             "give the env's factory a parameter num_envs."
         )
-    changes: dict[str, Any] = {"runner.num_envs": count} if count else {}
+    changes: dict[str, Any] = {"runner.num_envs": count * config.learners} if count else {}
     if source.num_envs:
         changes["eval.num_envs"] = min(config.eval.num_envs, source.num_envs)
     if config.device == "auto" and source.device is not None and source.device.type == "cuda":
@@ -220,8 +234,8 @@ def _settle_hardware(
         return build_roster(config, runner.agents(), accelerator, problem, stored)
 
     roster = build("cpu")
-    device = choose_device(config.device, roster.modules.values(), job)
-    threads = config.threads or (choose_threads(roster.modules.values()) if device == "cpu" else 1)
+    device = choose_device(config.device, roster.modules.values(), job and job * config.learners)
+    threads = config.threads or (choose_threads(roster.modules.values(), config.learners) if device == "cpu" else 1)
     roster = roster if device == "cpu" else build(device)
     torch.set_num_threads(threads)
     return dataclasses.replace(config, device=device, threads=threads), roster

@@ -70,9 +70,9 @@ def _work(module: PolicyModule) -> int:
     return rows * sum(weight.numel() for weight in module.parameters())
 
 
-def choose_threads(modules: Iterable[PolicyModule]) -> int:
+def choose_threads(modules: Iterable[PolicyModule], learners: int = 1) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, 8, max(map(_work, modules)) // _THREAD_WORK))
+    return max(1, min(cores // learners, 8, max(map(_work, modules)) // (_THREAD_WORK * learners)))
 
 
 def choose_device(requested: str, modules: Iterable[PolicyModule], job: int | None = None) -> str:

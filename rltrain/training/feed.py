@@ -146,4 +146,5 @@ class _DatasetFirst:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._feed.load_state_dict(state["dataset"])
-        self._runner.load_state_dict(state["runner"])
+        if "runner" in state:
+            self._runner.load_state_dict(state["runner"])

@@ -1,16 +1,21 @@
 """Training and resuming, from a config to a run directory with a result."""
 
 import contextlib
+import dataclasses
 import inspect
 import json
 import logging
 import os
+import pickle
 import shutil
+import signal
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from rltrain.accelerate.peers import LearnerLost, Peers
 from rltrain.config import arguments, compose, references, typed
 from rltrain.config.arguments import Argument
 from rltrain.config.overriding import check_resumable, with_values
@@ -23,12 +28,20 @@ from rltrain.persistence.migrations import VERSION
 from rltrain.persistence.saved_run import GIVEN_IN_PYTHON, SavedRun, settings_to_repeat, write_config
 from rltrain.persistence.sources import Sources
 from rltrain.persistence.trust import trusting
-from rltrain.support import files, states
+from rltrain.protocols import Runner
+from rltrain.support import files, pickling, states
 from rltrain.support.console import command_line
 from rltrain.support.seeding import derive_seed, global_generators
+from rltrain.support.signals import leave
 from rltrain.training import gifts
 from rltrain.training.assembly import Assembly, assemble
 from rltrain.training.callbacks import Callback
+from rltrain.training.crew.follower import follow
+from rltrain.training.crew.hosts import start_followers
+from rltrain.training.crew.launchers import launched
+from rltrain.training.crew.leader import Leader
+from rltrain.training.crew.orders import Brief, Order
+from rltrain.training.crew.shares import learners_in
 from rltrain.training.driver import drive
 from rltrain.training.interrupts import INTERRUPTED, deferred_signals
 from rltrain.training.run import Run
@@ -102,9 +115,12 @@ def start(
 ) -> Result:
     """A new run. `overrides` and `sweep` are for the record, and `job` is its number in that sweep."""
     directory = directory.resolve()
-    with run_folder.locked(directory):
-        run_folder.check_free(directory)
-        return _execute(config, directory, env, callbacks, _Origin(overrides, sweep, job))
+    with launched(config.learners if job is None else 1) as peers:
+        if peers and peers.rank:
+            return _follow(peers, env)
+        with run_folder.locked(directory):
+            run_folder.check_free(directory)
+            return _execute(config, directory, env, callbacks, _Origin(overrides, sweep, job), peers)
 
 
 def resume(
@@ -127,6 +143,9 @@ def resume(
         check_resumable(overrides, saved.config, run_dir)
         if env is None and saved.config.value("env.id") == GIVEN_IN_PYTHON:
             raise UserError("This run's env was given in Python. Pass it again, as env=..., or name it with env.id.")
+        peers = stack.enter_context(launched(saved.config.learners))
+        if peers and peers.rank:
+            return _follow(peers, env)
         directory = saved.directory
         if path.is_file() and path not in (directory / POLICY_FILE, directory / CONFIG_FILE):
             if "run" not in states.load(path, version=VERSION):
@@ -139,11 +158,18 @@ def resume(
         keys = [compose.parse(override).key_or_group for override in overrides]
         if (directory / RESULT_FILE).exists() and not any(key.startswith("stop.") for key in keys):
             log.info("This run is finished. To train on, raise stop.env_steps or stop.updates.")
+            if peers:
+                peers.post(dict.fromkeys(peers.others, Order("end", (Result.read(directory),))))
             return Result.read(directory)
         if saved.seal.has_own_facts and os.path.isdir(cwd := saved.seal.facts["cwd"]):
             stack.enter_context(contextlib.chdir(cwd))  # relative paths mean what they meant, in an env's code too
         dropped = ["callbacks"] * drop_callbacks + ["opponent"] * ("eval.opponent" in keys)
-        return _execute(saved.config, directory, env, callbacks, _Resumption(saved.seal.sources, dropped))
+        return _execute(saved.config, directory, env, callbacks, _Resumption(saved.seal.sources, dropped), peers)
+
+
+def _follow(peers: Peers, env: EnvFactory | None) -> Result:
+    """In a process that a launcher has started. A run that was interrupted has no result."""
+    return follow(peers, env) or leave(signal.SIGTERM)
 
 
 def _discard_if_refused(branch: Path, failure: type[BaseException] | None) -> None:
@@ -164,8 +190,14 @@ class _Resumption(NamedTuple):
 
 
 def _execute(
-    config: Config, directory: Path, env: EnvFactory | None, callbacks: Sequence[Callback], how: _Origin | _Resumption
+    config: Config,
+    directory: Path,
+    env: EnvFactory | None,
+    callbacks: Sequence[Callback],
+    how: _Origin | _Resumption,
+    joined: Peers | None,
 ) -> Result:
+    """`joined` are the learners that a launcher has started."""
     checkpoints, state, given = Checkpoints(directory, keep=config.checkpoint.keep), None, gifts.of(config, callbacks)
     if isinstance(how, _Resumption):
         state = checkpoints.load_newest()
@@ -179,16 +211,49 @@ def _execute(
     references.check_set(
         {k: v for k, v in config.all_references.items() if not (state and k[0] in ("init_from", "policies"))}
     )
+    renewal = 0
+    if state and learners_in(state) != config.learners:
+        renewal = state["run"]["counters"]["iterations"]
+        checkpoints.forget_rows()
+    peers = joined or (Peers(0, config.learners) if config.learners > 1 else None)
+    sent_env = _pickled(env) if peers and not joined and env is not None else None
     with contextlib.ExitStack() as stack:
+        stack.push(lambda kind, *_: _say_how_to_resume(directory, checkpoints, kind))
         stack.enter_context(global_generators(derive_seed(config.seed, "globals")))
         job, lines = (how.job, how.overrides) if isinstance(how, _Origin) else (None, ())
         chosen = [line.partition("=")[0].lstrip("+") for line in lines]
-        parts = assemble(config, stack, env=env, callbacks=callbacks, stored=state, job=job, chosen=chosen)
+        parts = assemble(
+            config,
+            stack,
+            env=env,
+            callbacks=callbacks,
+            stored=state,
+            job=job,
+            chosen=chosen,
+            peers=peers,
+            renewal=renewal,
+        )
         values = typed.to_dict(parts.config)
         record = provenance.record(directory, how.overrides, how.sweep) if isinstance(how, _Origin) else None
         record = record or provenance.read(directory) or provenance.record(directory, (), None)
         copies = _copy_sources(directory, values, parts, how.sources if isinstance(how, _Resumption) else {})
         saver = Saver(config.checkpoint, directory, parts.roster, checkpoints, copies)
+        leader = None
+        if peers:
+            if not joined:
+                start_followers(peers, parts.runner, parts.config.device, stack)
+            policies = {name: saved | {"weights": {}} for name, saved in saver.policy()["policies"].items()}
+            brief = Brief(
+                values=values,
+                stored={"policies": policies, "path": directory / POLICY_FILE},
+                renewal=renewal,
+                import_path=list(map(os.path.abspath, sys.path)),
+                directory=os.getcwd(),
+                env=sent_env,
+                registered=[] if joined else pickling.registrations(),
+            )
+            leader = Leader(parts, peers, brief)
+            parts = dataclasses.replace(parts, runner=cast(Runner, leader))
         session = Session(parts, directory, record, saver, given)
         session.open(state, stack)
         write_config(directory, values, copies)  # from here on, the folder is a run
@@ -204,7 +269,26 @@ def _execute(
             else:
                 findings = session.finish()
                 _write_result(session.run, findings)
+            if leader:
+                leader.dismiss(Result.read(directory) if session.run.finished else None)
+        if leader and leader.signal and not session.run.finished:
+            leave(leader.signal)
     return Result.read(directory)
+
+
+def _pickled(env: EnvFactory) -> bytes:
+    try:
+        return pickling.dumps(env)
+    except (pickle.PicklingError, TypeError) as error:
+        raise UserError(
+            f"The env cannot be sent to the other learners ({error}). Give a class or a factory that creates that "
+            "object itself, or move the env to a file and name it: env.id=my_env.py:MyEnv"
+        ) from None
+
+
+def _say_how_to_resume(directory: Path, checkpoints: Checkpoints, failure: type[BaseException] | None) -> None:
+    if failure is LearnerLost and checkpoints.paths():
+        log.warning("Continue from the last checkpoint with: %s", command_line("resume", directory))
 
 
 def _copy_sources(directory: Path, values: dict[str, Any], parts: Assembly, earlier: Sources) -> Sources:

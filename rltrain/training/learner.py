@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from rltrain.episodes.buffer import Batch, Buffer
+from rltrain.episodes.buffer import Batch, BatchSpec, Buffer
 from rltrain.episodes.columnar import Episodes
 from rltrain.errors import UserError
 from rltrain.policy.module import PolicyModule
 from rltrain.protocols import Agent, EnvRequest, EnvSource, Runner
+from rltrain.training.crew.shares import buffer_part, share
 from rltrain.training.handover import Handover
-from rltrain.training.mixing import MixedBuffer, checkpoint_state
+from rltrain.training.mixing import MixedBuffer, checkpoint_state, stores_of
 from rltrain.training.statistics import Statistics
 from rltrain.trees import as_arrays, tree_map
 
@@ -25,31 +26,54 @@ class Learner:
         runner: Runner | None = None,
         env: EnvSource | None = None,
         agents: Sequence[Agent] = (None,),
+        *,
+        rank: int = 0,
+        learners: int = 1,
     ) -> None:
         self.module = module
         online, data = runner is None or runner.steps_per_action > 0, getattr(runner, "data", None)
         spec = dataclasses.replace(
             module.batch_spec(stored_states=online),
             fragment_length=getattr(runner, "fragment_length", None),
-            # Fresh steps push the oldest out, so leave room for as many again.
-            least_capacity=data.steps * (1 + online) if data else 0,
             hyperparameter=module.hyperparameters.add_for_buffer,
             agents=agents,
             open_env=None if env is None else functools.partial(env.make, EnvRequest(num_envs=1)),
         )
         if module.pipeline.scaler is not None:
             spec = dataclasses.replace(spec, expect_return=module.pipeline.scaler.expect)
-        build, share = module.config.buffer.build, module.config.dataset.share
-        mixes = online and spec.batch_size > 1
-        self.buffer: Buffer = MixedBuffer(build, spec, share, data.steps) if data and share and mixes else build(spec)
+        if spec.batch_size < learners:
+            least = learners * (spec.seq_len or 1)
+            raise UserError(f"Each learner needs a row of the batch. Pass algorithm.batch_size={least} or more.")
+        self._spec, self._online, self._logged_steps = spec, online, data.steps if data else 0
+        self.buffer = self._buffer(dataclasses.replace(spec, seed=spec.seed + 2 * rank), learners)
         self.handover: Handover | None = None
         self.updates = 0
         self._statistics = Statistics(module)
         # Plain attributes: a submodule look-up costs a microsecond, and these are read at every env step.
-        self._pipeline, self._algorithm, self._rows = module.pipeline, module.algorithm, spec.batch_size
+        self._pipeline, self._algorithm, self._rows = (
+            module.pipeline,
+            module.algorithm,
+            share(spec.batch_size, learners),
+        )
         readers = [self.buffer.add, *(part.process for part in (module.algorithm, *module.pipeline.processors))]
         all_cope = all(hasattr(method, "takes_tensors") for method in readers)
         self._needs_arrays = module.accelerator.device.type != "cpu" and not all_cope
+
+    def new_buffer(self, learners: int) -> Buffer:
+        """An empty one, as each of so many learners has. It is no part of the run."""
+        return self._buffer(dataclasses.replace(self._spec, hyperparameter=BatchSpec().hyperparameter), learners)
+
+    def refill(self, store: int, episodes: Episodes) -> None:
+        if episodes.steps:
+            stores_of(self.buffer)[store].refill(episodes)
+
+    def _buffer(self, whole: BatchSpec, learners: int) -> Buffer:
+        config, logged = self.module.config, share(self._logged_steps, learners)
+        # Fresh steps push the oldest out, so leave room for as many again.
+        room = logged * (1 + self._online)
+        spec = dataclasses.replace(whole, batch_size=share(whole.batch_size, learners), least_capacity=room)
+        build, mixes = buffer_part(config, learners).build, logged and self._online and spec.batch_size > 1
+        return MixedBuffer(build, spec, config.dataset.share, logged) if mixes and config.dataset.share else build(spec)
 
     def process(self, episodes: Episodes) -> None:
         if self._needs_arrays:
@@ -64,7 +88,7 @@ class Learner:
             self.buffer.add(episodes)
             return
         self._statistics.catch_up()  # no later steps may come
-        buffer = self.buffer.logged if isinstance(self.buffer, MixedBuffer) else self.buffer
+        buffer = stores_of(self.buffer)[0]
         before = len(buffer)
         buffer.add(episodes)
         if len(buffer) < before + episodes.steps:
@@ -106,13 +130,13 @@ class Learner:
             metrics |= step.take_metrics()
         return metrics | self.module.hyperparameters.values
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, buffer: bool = True) -> dict[str, Any]:
         return {
             "updates": self.updates,
             "statistics": self._statistics.state_dict(),
             "modes": self.module.modes.state_dict(),
             "algorithm": self.module.setup.state_dict(),
-            "buffer": checkpoint_state(self.buffer),
+            **({"buffer": checkpoint_state(self.buffer)} if buffer else {}),
             **({"handover": self.handover.state_dict()} if self.handover else {}),
         }
 
@@ -121,7 +145,8 @@ class Learner:
         self._statistics.load_state_dict(state["statistics"])
         self.module.modes.load_state_dict(state["modes"])
         self.module.setup.load_state_dict(state["algorithm"])
-        self.buffer.load_state_dict(state["buffer"])
+        if "buffer" in state:
+            self.buffer.load_state_dict(state["buffer"])
         if self.handover:
             self.handover.load_state_dict(state["handover"])
 

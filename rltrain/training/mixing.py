@@ -16,6 +16,10 @@ def checkpoint_state(buffer: Buffer) -> dict[str, Any]:
     return getattr(buffer, "checkpoint_state", buffer.state_dict)()
 
 
+def stores_of(buffer: Buffer) -> list[Any]:
+    return [buffer.logged, buffer._fresh] if isinstance(buffer, MixedBuffer) else [buffer]
+
+
 class MixedBuffer:
     """Two buffers of one kind. `add` takes fresh steps, and the logged ones have indices below 0."""
 

@@ -43,13 +43,13 @@ class Saver:
     def keep_if_best(self, metrics: Mapping[str, float], env_steps: int) -> None:
         if (score := max(_scores(metrics).values(), default=-math.inf)) > self._best:
             self._best = score
-            state = self._policy() | _scores(metrics) | {"env_steps": env_steps}
+            state = self.policy() | _scores(metrics) | {"env_steps": env_steps}
             states.save(self._directory / BEST_FILE, state, version=VERSION)
 
     def save_policy(self, path: Path) -> None:
         files.check_replaceable(path, _IN_EVERY_POLICY_FILE)
         path.parent.mkdir(parents=True, exist_ok=True)
-        states.save(path, self._policy(), version=VERSION)
+        states.save(path, self.policy(), version=VERSION)
 
     def save_if_due(self, progress: Progress, state: StateGetter) -> None:
         if time.monotonic() - self._saved_at >= self._config.every_seconds and self._config.enabled:
@@ -69,14 +69,14 @@ class Saver:
         for name, module in self._roster.modules.items():
             if not all(math.isfinite(weight.detach().sum()) for weight in module.parameters()):
                 raise UserError(f"The weights of policy '{name}' became NaN or infinite. Lower the learning rate.")
-        policy = self._policy()
+        policy = self.policy()
         if iteration:
             states.save(self._directory / POLICY_FILE, policy, version=VERSION)
         if self._config.enabled:
             self._checkpoints.save(policy | state(), iteration=iteration)
         self.saved_iteration = iteration
 
-    def _policy(self) -> dict[str, Any]:
+    def policy(self) -> dict[str, Any]:
         return policy_state(self._roster.modules, self._roster.policy_of, self._roster.trained, self._seals)
 
 

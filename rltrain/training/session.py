@@ -9,14 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from rltrain.accelerate.peers import LearnerLost
 from rltrain.protocols import Sample
 from rltrain.support.console import command_line
 from rltrain.support.seeding import global_state, set_global_state
 from rltrain.training.assembly import Assembly
 from rltrain.training.budget import compile_after
 from rltrain.training.callbacks import Callback, EpisodeResult
+from rltrain.training.crew.leader import Leader
+from rltrain.training.crew.resizing import resize
+from rltrain.training.crew.shares import learners_in
 from rltrain.training.diagnosis import diagnose
 from rltrain.training.history import History
+from rltrain.training.interrupts import INTERRUPTED
 from rltrain.training.progress import Progress
 from rltrain.training.reporter import Reporter
 from rltrain.training.run import Run
@@ -28,6 +33,7 @@ class Session:
         self, parts: Assembly, directory: Path, provenance: Mapping[str, Any], saver: Saver, given: Mapping[str, Any]
     ) -> None:
         config, runner = parts.config, parts.runner
+        self._leader = runner if isinstance(runner, Leader) else None
         self._parts, self._saver, self._goal = parts, saver, config.stop.episode_return
         self.progress = Progress(parts.budget, online=runner.steps_per_action > 0)
         self._reporter = Reporter(
@@ -86,6 +92,9 @@ class Session:
 
     def end_iteration(self, sample: Sample) -> None:
         progress = self.progress
+        if self._leader:
+            self._leader.settle()
+            progress.stop(INTERRUPTED if self._leader.signal else None)
         progress.iterations += 1
         progress.env_steps += sample.env_steps
         progress.updates = 0
@@ -109,7 +118,8 @@ class Session:
         try:
             yield
         except Exception as error:
-            if not self._unsettled and self._saver.saved_iteration < self.progress.iterations:
+            settled = not self._unsettled and not isinstance(error, LearnerLost)
+            if settled and self._saver.saved_iteration < self.progress.iterations:
                 logging.getLogger("rltrain").warning("Saving after an error: %r", error)
                 with contextlib.suppress(Exception):  # the first error is the one to show
                     self._saver.save(self.progress, functools.partial(self._state, after_failure=True))
@@ -193,6 +203,8 @@ class Session:
             "learners": {name: learner.state_dict() for name, learner in self._parts.learners.items()},
             "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
         }
+        if self._leader:
+            run["others"] = self._leader.others_state(after_failure=after_failure)
         loggers = {name: logger.state_dict() for name, logger in self._reporter.loggers.items()}
         return {"run": run, "loggers": loggers, "generators": global_state(self._accelerator.device)}
 
@@ -203,11 +215,18 @@ class Session:
         self.progress.restore(run["counters"], run["timers"])
         self._reporter.load_state_dict(run)
         self._history.load_state_dict(run["history"])
-        self._parts.runner.load_state_dict(run["runner"])
+        resized = learners_in(state) != self._parts.config.learners
+        if not resized:
+            self._parts.runner.load_state_dict(run["runner"])
         if self._parts.evaluator and run["evaluation"]:
             self._parts.evaluator.load_state_dict(run["evaluation"])
-        for name, learner in self._parts.learners.items():
-            learner.load_state_dict(run["learners"][name])
+        if resized:
+            resize(self._parts, self._leader, run)
+        else:
+            for name, learner in self._parts.learners.items():
+                learner.load_state_dict(run["learners"][name])
+            if self._leader:
+                self._leader.load_others(run["others"])
         for name, callback in self._callbacks.items():
             if name in run["callbacks"]:  # a resumed run may gain a callback
                 callback.load_state_dict(run["callbacks"][name])

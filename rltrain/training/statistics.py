@@ -15,22 +15,22 @@ class Statistics:
         views = (*module.pipeline.views.values(), *module.pipeline.chunk_views)
         self._columns = {"rewards", "shaped_rewards", *(view.column for view in views)} - {"infos"}
         self._waiting: list[Episodes] = []
-        self._steps = self._taken = 0
+        self.steps = self._taken = 0
 
     def before_learning(self, episodes: Episodes) -> None:
-        if not self._steps:
+        if not self.steps:
             self._pipeline.prime(episodes, self._tensors)
-        self._steps += episodes.steps
+        self.steps += episodes.steps
         if self._pipeline.defers:
             columns = {name: column for name, column in episodes.columns.items() if name in self._columns}
             self._waiting.append(dataclasses.replace(episodes, columns=columns))
-            if self._steps - self._taken >= min(_MOST_WAITING, self._taken / 8):
+            if self.steps - self._taken >= min(_MOST_WAITING, self._taken / 8):
                 self.catch_up()
 
     def catch_up(self) -> None:
         if self._waiting:
             self._pipeline.catch_up(Episodes.concatenate(self._waiting), self._tensors)
-            self._waiting, self._taken = [], self._steps
+            self._waiting, self._taken = [], self.steps
 
     def after_learning(self, episodes: Episodes) -> None:
         self._pipeline.observe(episodes, self._tensors)
@@ -40,8 +40,8 @@ class Statistics:
         fields = [field.name for field in dataclasses.fields(Episodes)]
         joined = [Episodes.concatenate(self._waiting)] if self._waiting else []
         waiting = [{name: getattr(episodes, name) for name in fields} for episodes in joined]
-        return {"steps": self._steps, "taken": self._taken, "waiting": waiting}
+        return {"steps": self.steps, "taken": self._taken, "waiting": waiting}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._steps, self._taken = state["steps"], state["taken"]
+        self.steps, self._taken = state["steps"], state["taken"]
         self._waiting = [Episodes(**fields) for fields in state["waiting"]]

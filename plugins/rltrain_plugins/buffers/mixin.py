@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rltrain import Batch, setting
+from rltrain import Batch, Episodes, setting
 
 from .replay import ReplayBuffer, ReplayBufferConfig
 
@@ -38,6 +38,10 @@ class MixinBuffer(ReplayBuffer):
         """A pass of replayed steps only: fresh ones come just once, so they could not fill a second pass."""
         for _ in range(0, len(self), self.batch_size):
             yield self._batch(self._draw_uniformly(self.batch_size))
+
+    def refill(self, episodes: Episodes) -> None:
+        super().refill(episodes)
+        self._first_fresh = self._ring.added
 
     def _round(self, value: float) -> int:
         """Up or down at random, so that the mean is `value`."""

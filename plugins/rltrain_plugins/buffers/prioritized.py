@@ -1,5 +1,6 @@
 """Prioritized replay, proportional variant: Schaul et al. 2016."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -83,6 +84,16 @@ class PrioritizedBuffer(ReplayBuffer):
         masses = np.minimum(np.maximum(masses, _LEAST_MASS), _MOST_MASS)
         self._tree.assign(ids[stored].astype(np.int64) % self.capacity, masses)
         self._largest_mass = float(masses.max(initial=self._largest_mass))
+
+    def refill(self, episodes: Episodes) -> None:
+        columns = dict(episodes.columns)
+        masses = columns.pop("mass")[episodes.step_rows][-self.capacity :]
+        super().refill(dataclasses.replace(episodes, columns=columns))
+        self._tree.assign(np.arange(self._ring.oldest, self._ring.added) % self.capacity, masses)
+        self._largest_mass = float(masses.max(initial=self._largest_mass))
+
+    def _describe(self, columns: dict[str, Any], ids: np.ndarray) -> None:
+        columns["mass"] = self._tree.masses(len(self))[np.where(ids < 0, 0, ids % self.capacity)]
 
     def checkpoint_state(self) -> dict[str, Any]:
         return super().checkpoint_state() | {"masses": self._tree.masses(len(self)), "largest_mass": self._largest_mass}

@@ -1,5 +1,6 @@
 """What the replay buffers share. They differ only in which steps they draw."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from rltrain.trees import Tree
 from rltrain_plugins.buffers.kernels import kernel
 
 from .batches import BatchMaker, reach
+from .contents import chains
 from .memory import check_fits, storage_directory
 from .ring import BYTES_PER_ROW, Ring
 from .rows import Rows
@@ -144,6 +146,30 @@ class ReplayBuffer(ABC):
                 maker.rows.data[part["slots"]] = part["data"]
         self._random.bit_generator.state = state["random"]
         self._ring, self._maker, self._closed = ring, maker, False
+
+    def contents(self) -> Episodes:
+        """All steps, for other buffers to `refill` with. The column `order` ranks them from the oldest.
+
+        It is -1 at a step that cannot be sampled, and is kept only because another reads it.
+        """
+        if self._maker is None:
+            return Episodes.from_episodes([])
+        episodes, slots = chains(self._ring, self._maker.rows)
+        held = np.isin(slots, self._held_slots())
+        episodes.columns["order"] = np.where(held, np.arange(len(slots)), -1)
+        self._describe(episodes.columns, np.where(held, self._ring.step_ids[slots], -1))
+        return episodes
+
+    def refill(self, episodes: Episodes) -> None:
+        """Fill an empty buffer with a part of others' `contents`."""
+        columns = {name: column for name, column in episodes.columns.items() if name != "order"}
+        ReplayBuffer.add(self, dataclasses.replace(episodes, columns=columns))
+
+    def _held_slots(self) -> np.ndarray:
+        return self._ring.slots(np.arange(self._ring.oldest, self._ring.added))
+
+    def _describe(self, columns: dict[str, Tree], ids: np.ndarray) -> None:  # noqa: B027
+        """Add to `contents` what else it knows of the steps with these ids."""
 
     @abstractmethod
     def _sample(self) -> Batch:

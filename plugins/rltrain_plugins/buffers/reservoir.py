@@ -1,11 +1,11 @@
 """Reservoir replay: a uniform sample of all the steps ever added."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from rltrain import Batch, UserError
+from rltrain import Batch, Episodes, UserError
 
 from .batches import reach
 from .links import NONE
@@ -44,6 +44,20 @@ class ReservoirBuffer(ReplayBuffer):
         ids = np.arange(self._ring.added, self._ring.added + steps)
         places = np.where(ids < self.capacity, ids, (self._random.random(steps) * (ids + 1)).astype(np.int64))
         return np.where(places < self.capacity, places, NONE)
+
+    def refill(self, episodes: Episodes) -> None:
+        """The steps still stand for all that they were drawn from, so new ones replace them no faster than before."""
+        columns = dict(episodes.columns)
+        seen = round(columns.pop("stands_for")[episodes.step_rows].sum())
+        super().refill(replace(episodes, columns=columns))
+        if len(self) == self.capacity:
+            self._ring.added = max(self._ring.added, seen)
+
+    def _held_slots(self) -> np.ndarray:
+        return self._ring.kept[: len(self)]
+
+    def _describe(self, columns: dict[str, Any], ids: np.ndarray) -> None:
+        columns["stands_for"] = np.full(len(ids), self._ring.added / len(self))
 
     def _sample(self) -> Batch:
         ring = self._ring

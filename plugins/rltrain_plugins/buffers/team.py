@@ -47,10 +47,29 @@ class TeamBuffer(PrioritizedBuffer):
         seats = np.repeat(np.array([self._seats[agent] for agent in agents], np.int64), lengths)
         games = np.repeat(np.unique(episodes.ids, return_inverse=True)[1], lengths)
         moments = np.unique(games * (times.max(initial=0) + 1) + times, return_inverse=True)[1]
+        super().add(self._with_teams(episodes, moments, seats))
+
+    def refill(self, episodes: Episodes) -> None:
+        rows = episodes.step_rows
+        moments = np.unique(episodes.columns["order"][rows], return_inverse=True)[1]
+        super().refill(self._with_teams(episodes, moments, episodes.columns["team"][rows]))
+
+    def _with_teams(self, episodes: Episodes, moments: np.ndarray, seats: np.ndarray) -> Episodes:
+        rows = episodes.step_rows
         teams, column = (np.full((count, self.team_size), NONE) for count in (len(rows), episodes.offsets[-1]))
         teams[moments, seats] = self._ring.added + np.arange(len(rows))
         column[rows] = teams[moments]
-        super().add(dataclasses.replace(episodes, columns=episodes.columns | {"team": column}))
+        return dataclasses.replace(episodes, columns=episodes.columns | {"team": column})
+
+    def _describe(self, columns: dict[str, Any], ids: np.ndarray) -> None:
+        """A team's steps get one `order`, which keeps them together, and `team` becomes each one's seat."""
+        super()._describe(columns, ids)
+        teams, held, oldest = columns["team"], ids >= 0, self._ring.oldest
+        whole = held & ((teams == NONE) | (teams >= oldest)).all(1)
+        order_of = np.zeros(len(self), np.int64)
+        order_of[ids[held] - oldest] = columns["order"][held]
+        columns["order"] = np.where(whole, order_of[np.where(whole, teams.max(1) - oldest, 0)], -1)
+        columns["team"] = (teams == ids[:, None]).argmax(1)
 
     def _sample(self) -> Batch:
         ids, weights = self._draw(self.batch_size // self.team_size)
