@@ -20,6 +20,8 @@ from rltrain.errors import NonFiniteError, UserError
 
 
 class Loss(NamedTuple):
+    """What a phase's loss returns: the scalar to minimise, and what else it found on the way."""
+
     value: Tensor
     metrics: Mapping[str, Tensor] = {}
     """Scalars, logged as their mean over the updates."""

@@ -15,6 +15,8 @@ from rltrain.trees import Tree, tree_map
 
 @dataclass(frozen=True)
 class ConnectorSetup:
+    """What a connector is told about its place in the run."""
+
     observation_space: Space
     """What the connectors before this one give."""
     action_space: Space

@@ -12,6 +12,8 @@ Seat = tuple[int, Agent]
 
 @dataclass(frozen=True)
 class Lineup:
+    """Which policy plays which agent, in each env."""
+
     seatings: Sequence[Mapping[Agent, str]]
     """Each maps every agent to a policy. The envs take them in turn, so that self-play can cover every side."""
 

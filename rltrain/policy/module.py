@@ -54,6 +54,8 @@ def _made_on(device: torch.device) -> Iterator[None]:
 
 
 class PolicyModule(nn.Module):
+    """One policy with all its weights and statistics: its connectors, its model and its algorithm."""
+
     def __init__(self, name: str, config: Config, spaces: Spaces, accelerator: Accelerator) -> None:
         super().__init__()
         check_actions(config, action_kind(spaces.action), spaces.action)

@@ -29,6 +29,7 @@ def import_module(name: str) -> ModuleType:
 
 
 def import_object(reference: str) -> Any:
+    """What `package.module:Name` or `file.py:Name` names."""
     module_name, _, name = reference.rpartition(":")
     module = import_module(module_name)
     try:

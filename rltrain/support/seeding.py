@@ -10,6 +10,7 @@ import torch
 
 
 def derive_seed(seed: int, *names: object) -> int:
+    """A seed of its own for each use of the run's seed, such as `derive_seed(seed, 'buffer')`."""
     return int(np.random.SeedSequence(seed, spawn_key=tuple(repr(names).encode())).generate_state(1)[0])
 
 
@@ -31,6 +32,7 @@ def global_state(device: torch.device | None = None) -> tuple[Any, ...]:
 
 
 def set_global_state(state: tuple[Any, ...], device: torch.device | None = None) -> None:
+    """Put the global generators back to what `global_state` returned."""
     random.setstate(state[0])
     np.random.set_state(state[1])
     set_torch_state(state[2:], device)

@@ -20,6 +20,8 @@ _THREAD_WORK = 4_000_000  # rows times weights of an update that keep one thread
 
 @dataclass(frozen=True)
 class Budget:
+    """The most that a run may spend of each. What has no limit is infinite."""
+
     env_steps: float
     updates: float
     seconds: float

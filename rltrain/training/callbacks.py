@@ -24,6 +24,8 @@ class Logger:
 
 
 class EpisodeResult(NamedTuple):
+    """A training episode that has ended, as `Callback.on_episode_end` gets it."""
+
     policy: str
     env: int
     agent: Agent

@@ -55,6 +55,8 @@ EnvFactory = Callable[..., Any] | Any
 
 @dataclass(frozen=True)
 class Result:
+    """How a run ended, and where its files are."""
+
     run_dir: Path
     env_steps: int
     updates: int

@@ -29,6 +29,8 @@ def _reading(name: str, doc: str) -> Any:
 
 
 class Run:
+    """A run in progress, as callbacks and loggers can read and steer it."""
+
     env_steps: int = _reading("env_steps", "Env steps so far.")
     updates: int = _reading("updates", "Minibatch updates so far, of all learners.")
     iterations: int = _reading("iterations", "Iterations so far.")
