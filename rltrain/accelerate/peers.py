@@ -5,6 +5,7 @@ The group is the run's own, so a program's default process group is left alone.
 
 import contextlib
 import json
+import os
 import pickle
 import time
 import traceback
@@ -20,6 +21,7 @@ from torch import Tensor
 from rltrain.errors import UserError
 from rltrain.support.pickling import dumps
 
+LOOPBACK = "127.0.0.1"
 _PATIENCE = timedelta(days=7)  # the others wait through the first learner's evaluations, however long
 _POLL = timedelta(seconds=0.5)
 _JOINING_SECONDS = 600
@@ -56,6 +58,7 @@ class Peers:
             if time.monotonic() > deadline:
                 raise LearnerLost(f"Not all {self.size} learners came within {_JOINING_SECONDS} s. See their output.")
             time.sleep(0.02)
+        self._on_loopback = address == LOOPBACK
         gloo: Any = dist.ProcessGroupGloo
         options: Any = _PATIENCE
         if address:
@@ -67,7 +70,10 @@ class Peers:
         """Of a vector, which it may overwrite. Every learner gets the very same bits."""
         if values.is_cuda:
             if self._gpu is None:
-                self._gpu = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", self._store), self.rank, self.size)
+                if self._on_loopback:
+                    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+                nccl = dist.ProcessGroupNCCL
+                self._gpu = nccl(dist.PrefixStore("nccl", self._store), self.rank, self.size, nccl.Options())
             self._gpu.allreduce([values]).wait()
         elif len(values) * self.size <= _FEW:
             values = self.stack(values).sum(0)

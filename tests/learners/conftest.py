@@ -8,7 +8,7 @@ from rltrain.training.crew.likeness import Likeness
 
 @pytest.fixture
 def forked(monkeypatch, tmp_path):
-    monkeypatch.setattr(hosts, "_Processes", Forks)
+    monkeypatch.setattr(hosts, "_Followers", Forks)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
 

@@ -119,7 +119,7 @@ def test_the_kl_stop_and_the_clock_end_all_learners_together(train, forked, unli
 KINDS = CASES | {
     "mixin": "algorithm=dqn buffer=mixin algorithm.learning_starts=16",
     "td3": "algorithm=td3 buffer=combined env.id=Pendulum-v1 algorithm.learning_starts=80",
-    "self-play": "env=pettingzoo env.id=classic/tictactoe-v3 self_play.pool=2 self_play.every_steps=16 runner.num_envs=6",
+    "pool": "env=pettingzoo env.id=classic/tictactoe-v3 self_play.pool=2 self_play.every_steps=16 runner.num_envs=6",
     "workers": "runner=subprocess runner.workers=2",
     "compiled": "compile=true algorithm.epochs=1",
 }

@@ -17,12 +17,11 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from rltrain.accelerate.peers import Peers
+from rltrain.accelerate.peers import LOOPBACK, Peers
 from rltrain.errors import UserError
 from rltrain.protocols import Runner
 from rltrain.training.crew.follower import serve
 
-LOOPBACK = "127.0.0.1"
 _CLOSE_SECONDS = 5.0
 # Its input closes however the first learner ends. It then removes the store, and kills its own process group.
 _GUARD = """trap '' HUP INT TERM; read _; rm -f "$0/store"; rmdir "$0"; kill -s KILL 0"""
@@ -55,7 +54,7 @@ def start_followers(peers: Peers, runner: Runner, device: str, stack: contextlib
             raise UserError("Several learners need Linux or macOS. Pass learners=1, or run under WSL.")
         if device != "cpu" and (gpus := torch.cuda.device_count()) < peers.size:
             raise UserError(f"Each learner needs a GPU, and there are {gpus}. Pass learners={gpus}, or device=cpu.")
-        hosts = _Processes(folder := tempfile.mkdtemp(prefix="rltrain-"))
+        hosts = _Followers(folder := tempfile.mkdtemp(prefix="rltrain-"))
         open_store = functools.partial(_file_store, os.path.join(folder, "store"))
         store = open_store()
 
@@ -83,7 +82,7 @@ def _file_store(path: str) -> Any:
     return dist.FileStore(path)
 
 
-class _Processes:
+class _Followers:
     """They have a process group of their own, so Ctrl-C passes them by, and whatever their envs start ends with it."""
 
     address = LOOPBACK

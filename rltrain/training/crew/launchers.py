@@ -9,9 +9,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rltrain.accelerate.peers import Peers
+from rltrain.accelerate.peers import LOOPBACK, Peers
 from rltrain.errors import UserError
-from rltrain.training.crew.hosts import LOOPBACK, host_store
+from rltrain.training.crew.hosts import host_store
 
 _PATIENCE = timedelta(minutes=10)
 
