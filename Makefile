@@ -27,6 +27,7 @@ bench: .venv/installed-dev
 	$(INSTALL) --editable .
 	touch $@
 
+# Compiling all their files would take longer than installing them, and the tests import few.
 .venv/installed-dev: pyproject.toml constraints.txt plugins/rltrain-td3/pyproject.toml | .venv/bin/python
-	$(INSTALL) --editable ".[dev]" --editable plugins/rltrain-td3
+	$(INSTALL) --no-compile --editable ".[dev]" --editable plugins/rltrain-td3
 	touch $@ .venv/installed

@@ -134,7 +134,7 @@ def _option(plugin: Plugin) -> DictConfig:
     return node
 
 
-@functools.lru_cache(maxsize=64)  # a sweep composes once for each job
+@functools.lru_cache(maxsize=512)  # a sweep composes once for each job
 def _defaults(config_class: Any, prefix: str, **first: str) -> DictConfig:
     node, typed = OmegaConf.create(first), OmegaConf.to_container(OmegaConf.structured(config_class))
     assert isinstance(typed, dict)

@@ -4,9 +4,11 @@ import copy
 import dataclasses
 import functools
 import operator
+import pickle
 import re
 import typing
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +107,7 @@ def to_dict(config: Config) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, Part):
             return {"name": value.plugin.name, **plain(value.config)}
-        return _with_paths_as_text(OmegaConf.to_container(OmegaConf.structured(value), enum_to_str=True))
+        return _plain(value)
 
     settings = Settings(**{field.name: getattr(config, field.name) for field in dataclasses.fields(Settings)})
     values = {kind: plain(getattr(config, kind)) for kind in SINGLE_KINDS}
@@ -116,12 +118,15 @@ def to_dict(config: Config) -> dict[str, Any]:
     return values
 
 
-def _with_paths_as_text(value: Any) -> Any:
+def _plain(value: Any) -> Any:
+    """As OmegaConf would give it, in a hundredth of the time."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
-        return {key: _with_paths_as_text(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_paths_as_text, value))
-    return str(value) if isinstance(value, Path) else value
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.name if isinstance(value, Enum) else str(value) if isinstance(value, Path) else value
 
 
 def _typed(config_class: Any, values: dict[str, Any], prefix: str) -> tuple[Any, dict[KeyPath, str]]:
@@ -132,13 +137,20 @@ def _typed(config_class: Any, values: dict[str, Any], prefix: str) -> tuple[Any,
             lambda path, text: text.replace("${", r"\${") if path in unset else text, values
         )
     try:
-        merged = OmegaConf.merge(OmegaConf.structured(config_class), _whole_numbers(config_class, values))
-        config = OmegaConf.to_object(merged)
+        config = OmegaConf.to_object(_merged(config_class, pickle.dumps(values)))
     except OmegaConfBaseException as error:
         raise explain(error, prefix) from None
     check_ranges(config, prefix)
     _finish_values(config)
     return config, {path: text for path, text in found.items() if _may_be_secret(config, path)}
+
+
+@functools.lru_cache(maxsize=256)
+def _merged(config_class: Any, values: bytes) -> Any:
+    """A run types its config several times, and most parts stay the same. `values` are pickled to make them a key."""
+    return OmegaConf.unsafe_merge(
+        OmegaConf.structured(config_class), _whole_numbers(config_class, pickle.loads(values))
+    )
 
 
 def _may_be_secret(value: Any, path: KeyPath) -> bool:
