@@ -13,23 +13,24 @@ from pathlib import Path
 import rltrain.cli
 
 TASK = [
-    *("env.id=rltrain_plugins.tensor_envs:StockControl", "stop.env_steps=55296", "model.hidden=[32,32]"),
+    *("stop.env_steps=55296", "model.hidden=[32,32]"),
     *("runner.num_envs=64", "runner.fragment_length=8", "algorithm.batch_size=256", "algorithm.epochs=4"),
     *("eval.episodes=64", "eval.num_envs=64", "compile=true", "logger=[jsonl]", "checkpoint.keep=1"),
 ]
+STOCK = ["env.id=rltrain_plugins.tensor_envs:StockControl"]
+PENDULUM = ["env.id=rltrain_plugins.tensor_envs:Pendulum", "algorithm.gamma=0.95"]
 WIDE = [
     *("algorithm.lr=tag(log,interval(1e-4,1e-1))", "algorithm.clip=tag(log,interval(0.02,0.8))"),
     *("algorithm.entropy_weight=tag(log,interval(1e-4,0.3))", "algorithm.gae_lambda=interval(0.5,1)"),
 ]
 POOR = ["algorithm.lr=tag(log,interval(3e-5,3e-4))", "algorithm.clip=tag(log,interval(0.02,0.1))"]
 RANDOM = ["hydra/sweeper=halving", "hydra.sweeper.rounds=1"]
-PAIRS = {
-    "halving": {
-        "random-27": [*WIDE, *RANDOM, "hydra.sweeper.n_trials=27"],
-        "halving": [*WIDE, "hydra/sweeper=halving", "hydra.sweeper.n_trials=33"],
-    },
-    "pbt": {"random-8": [*POOR, *RANDOM, "hydra.sweeper.n_trials=8"], "pbt": [*POOR, "hydra/sweeper=pbt"]},
+HALVING = {
+    "random-27": [*WIDE, *RANDOM, "hydra.sweeper.n_trials=27"],
+    "halving": [*WIDE, "hydra/sweeper=halving", "hydra.sweeper.n_trials=33"],  # as many as a third of the steps allow
 }
+PBT = {"random-8": [*POOR, *RANDOM, "hydra.sweeper.n_trials=8"], "pbt": [*POOR, "hydra/sweeper=pbt"]}
+PAIRS = {"halving-stock": (STOCK, HALVING), "pbt-pendulum": (PENDULUM, PBT), "pbt-stock": (STOCK, PBT)}
 FRESH = ["seed=12345", "eval.num_envs=1000", "--episodes=1000", "--json"]
 
 
@@ -66,13 +67,16 @@ def main() -> None:
     os.environ["RLTRAIN_JOBS_IN_PROCESS"] = "1"
     logging.disable(logging.WARNING)
     for pair in options.pairs or PAIRS:
-        random, other = PAIRS[pair]
-        print(f"\n| Seed | {random} | {other} | Difference | Steps of {random} | Steps of {other} |\n{'|---' * 6}|")
+        env, searches = PAIRS[pair]
+        random, other = searches
+        print(
+            f"\n{pair}\n| Seed | {random} | {other} | Difference | Steps of {random} | Steps of {other} |\n{'|---' * 6}|"
+        )
         rows = []
         for seed in options.seeds:
             (theirs, their_steps), (ours, our_steps) = (
-                outcome(options.folder / f"{name}-{seed}", [*overrides, f"seed={seed}"])
-                for name, overrides in PAIRS[pair].items()
+                outcome(options.folder / pair / f"{name}-{seed}", [*env, *overrides, f"seed={seed}"])
+                for name, overrides in searches.items()
             )
             rows.append([theirs, ours, ours - theirs, their_steps, our_steps])
             print(row(seed, rows[-1]), flush=True)

@@ -69,12 +69,12 @@ def search(loop: SearchLoop, config: PBTConfig) -> None:
 
 def perturbed(value: Any, dimension: Dimension, bounds: Mapping[str, float], factor: float, rng: random.Random) -> Any:
     """A neighbour in a list or a range. An interval says only where to start, so its values may leave it."""
-    power = 2 * rng.random() - 1  # not just -1 or 1, which would often make two copies of one member the same
-    direction = 1 if power > 0 else -1
+    direction = 1 if (share := rng.random()) >= 0.5 else -1
     if dimension.values:
         values = sorted(dimension.values)
         return values[min(max(values.index(value) + direction, 0), len(values) - 1)]
-    scale = factor**power
+    # From the factor's root up. With the factor alone, two copies of one member would often be the same.
+    scale = factor ** (share if direction > 0 else share - 1)
     if isinstance(value, int):
         new = round(value * scale)
         new += direction * (new == value)

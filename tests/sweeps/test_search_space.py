@@ -76,6 +76,7 @@ def test_a_changed_setting_stays_near_and_within_its_bounds():
 
     rates = after(1e-3, "interval(9e-4,1e-3)", {"at least": 0})
     assert 5e-4 <= min(rates) < 6e-4 and 1.8e-3 < max(rates) <= 2e-3
+    assert not [rate for rate in rates if 7.1e-4 < rate < 1.4e-3]
     discounts = after(0.99, "interval(0.9,1)", {"at least": 0, "at most": 1})
     assert 0.98 < min(discounts) < 0.982 and 0.994 < max(discounts) < 0.995  # odds of 49.5 and of 198
     assert set(after(2, "int(interval(2,3))", {"at least": 2, "below": 4})) == {2, 3}
