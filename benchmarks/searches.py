@@ -18,7 +18,9 @@ TASK = [
     *("eval.episodes=64", "eval.num_envs=64", "compile=true", "logger=[jsonl]", "checkpoint.keep=1"),
 ]
 STOCK = ["env.id=rltrain_plugins.tensor_envs:StockControl"]
-PENDULUM = ["env.id=rltrain_plugins.tensor_envs:Pendulum", "algorithm.gamma=0.95"]
+# Ranked by the return in training, and judged as it acts in training.
+CARTPOLE = ["env.id=rltrain_plugins.tensor_envs:CartPole", "objective=episode_return_mean", "metrics.window=100"]
+CARTPOLE += ["eval.episodes=0", "eval.explore=true"]
 WIDE = [
     *("algorithm.lr=tag(log,interval(1e-4,1e-1))", "algorithm.clip=tag(log,interval(0.02,0.8))"),
     *("algorithm.entropy_weight=tag(log,interval(1e-4,0.3))", "algorithm.gae_lambda=interval(0.5,1)"),
@@ -30,7 +32,7 @@ HALVING = {
     "halving": [*WIDE, "hydra/sweeper=halving", "hydra.sweeper.n_trials=33"],  # as many as a third of the steps allow
 }
 PBT = {"random-8": [*POOR, *RANDOM, "hydra.sweeper.n_trials=8"], "pbt": [*POOR, "hydra/sweeper=pbt"]}
-PAIRS = {"halving-stock": (STOCK, HALVING), "pbt-pendulum": (PENDULUM, PBT), "pbt-stock": (STOCK, PBT)}
+PAIRS = {"halving-stock": (STOCK, HALVING), "pbt-cartpole": (CARTPOLE, PBT), "pbt-stock": (STOCK, PBT)}
 FRESH = ["seed=12345", "eval.num_envs=1000", "--episodes=1000", "--json"]
 
 
@@ -69,9 +71,8 @@ def main() -> None:
     for pair in options.pairs or PAIRS:
         env, searches = PAIRS[pair]
         random, other = searches
-        print(
-            f"\n{pair}\n| Seed | {random} | {other} | Difference | Steps of {random} | Steps of {other} |\n{'|---' * 6}|"
-        )
+        print(f"\n{pair}\n| Seed | {random} | {other} | Difference | Steps of {random} | Steps of {other} |")
+        print(f"{'|---' * 6}|")
         rows = []
         for seed in options.seeds:
             (theirs, their_steps), (ours, our_steps) = (
