@@ -14,13 +14,13 @@ import rltrain.cli
 
 TASK = [
     *("stop.env_steps=55296", "model.hidden=[32,32]"),
-    *("runner.num_envs=64", "runner.fragment_length=8", "algorithm.batch_size=256", "algorithm.epochs=4"),
+    *("algorithm.batch_size=256", "algorithm.epochs=4"),
     *("eval.episodes=64", "eval.num_envs=64", "compile=true", "logger=[jsonl]", "checkpoint.keep=1"),
 ]
-STOCK = ["env.id=rltrain_plugins.tensor_envs:StockControl"]
+STOCK = ["env.id=rltrain_plugins.tensor_envs:StockControl", "runner.num_envs=64", "runner.fragment_length=8"]
 # Ranked by the return in training, and judged as it acts in training.
 CARTPOLE = ["env.id=rltrain_plugins.tensor_envs:CartPole", "objective=episode_return_mean", "metrics.window=100"]
-CARTPOLE += ["eval.episodes=0", "eval.explore=true"]
+CARTPOLE += ["runner.num_envs=8", "runner.fragment_length=64", "eval.episodes=0", "eval.explore=true"]
 WIDE = [
     *("algorithm.lr=tag(log,interval(1e-4,1e-1))", "algorithm.clip=tag(log,interval(0.02,0.8))"),
     *("algorithm.entropy_weight=tag(log,interval(1e-4,0.3))", "algorithm.gae_lambda=interval(0.5,1)"),
