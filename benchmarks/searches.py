@@ -21,6 +21,7 @@ STOCK = ["env.id=rltrain_plugins.tensor_envs:StockControl", "runner.num_envs=64"
 # Ranked by the return in training, and judged as it acts in training.
 CARTPOLE = ["env.id=rltrain_plugins.tensor_envs:CartPole", "objective=episode_return_mean", "metrics.window=100"]
 CARTPOLE += ["runner.num_envs=8", "runner.fragment_length=64", "eval.episodes=0", "eval.explore=true"]
+CARTPOLE += ["eval.env_kwargs.max_episode_steps=2000"]  # or a good winner would only reach the limit of 500
 WIDE = [
     *("algorithm.lr=tag(log,interval(1e-4,1e-1))", "algorithm.clip=tag(log,interval(0.02,0.8))"),
     *("algorithm.entropy_weight=tag(log,interval(1e-4,0.3))", "algorithm.gae_lambda=interval(0.5,1)"),

@@ -16,6 +16,7 @@ _RESUMABLE = (
     *(
         "device",
         "threads",
+        "learners",
         "compile",
         "precision",
         "plugins",

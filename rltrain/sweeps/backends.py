@@ -28,10 +28,10 @@ def class_name(plugin: DictConfig) -> str:
 def set_up_launcher(config: DictConfig) -> dict[str, str]:
     """Run as many jobs at once as there are cores for. Returns the environment variables that they need."""
     launcher, sweeper = config.hydra.launcher, config.hydra.sweeper
-    threads = _largest(config, "threads")
-    # A runner that chooses its own number of workers has at least two.
-    cores_per_job = max(threads, _largest(config, "runner.workers", unset=2 if "workers" in config.runner else 1))
-    cores_per_job *= _largest(config, "learners")
+    threads, learners = _largest(config, "threads"), _largest(config, "learners")
+    # A runner that chooses its own number of workers has at least two for each learner.
+    workers = _largest(config, "runner.workers", unset=2 * learners if "workers" in config.runner else 1)
+    cores_per_job = max(learners * threads, workers)
     environment = {"OMP_NUM_THREADS": str(threads)}  # for an env's own NumPy
     if class_name(launcher) == "JoblibLauncher":
         if launcher.n_jobs == -1:

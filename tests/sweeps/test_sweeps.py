@@ -133,6 +133,7 @@ def test_runs_that_start_in_the_same_second_get_different_folders():
         (["hydra/launcher=joblib"], "launcher.n_jobs", 8),
         (["hydra/launcher=joblib", "threads=3"], "launcher.n_jobs", 2),
         (["hydra/launcher=joblib", "threads=3", "hydra.launcher.n_jobs=5"], "launcher.n_jobs", 5),
+        (["hydra/launcher=joblib", "threads=2", "learners=2"], "launcher.n_jobs", 2),
         (["hydra/launcher=joblib", "runner=subprocess"], "launcher.n_jobs", 4),
         (["hydra/launcher=submitit_local", "runner=subprocess", "runner.workers=9"], "sweeper.max_batch_size", 1),
         (["hydra/launcher=submitit_slurm", "threads=4"], "launcher.cpus_per_task", 4),
