@@ -71,7 +71,7 @@ def run_rltrain(name: str, overrides: list[str], cache: str) -> Measurement:
             f"metrics.every_steps={steps // 20}",
             "eval.episodes=0",
         ]
-        command = [sys.executable, "-m", "rltrain", *([] if name == "first_run" else preset), *overrides]
+        command = [sys.executable, "-m", "rltrain", *preset, *overrides]
         result = measure([*command, f"hydra.run.dir={folder}"], RLTRAIN_CACHE=cache, TORCHINDUCTOR_CACHE_DIR=cache)
         rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
     first, last = rows[len(rows) // 4], rows[-1]

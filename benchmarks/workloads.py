@@ -20,6 +20,7 @@ REQUIREMENTS = {
     "d3rlpy": [TORCH, "d3rlpy==2.8.1", "pandas", "pyarrow", "minari[hdf5]", "pillow"],
     "tianshou": [TORCH, "tianshou==2.1.0"],
     "cpprb": ["cpprb"],
+    "zoo": ["--no-deps", "rl_zoo3==2.9.2"],  # for its files of settings
 }
 
 
@@ -80,7 +81,6 @@ class Workload:
 
 
 MAIN = {
-    "first_run": Workload(100_000, (SB3,)),
     "ppo_small": Workload(100_000, (SB3, SBX)),
     "ppo_wide": Workload(2_000_000, (SB3, SBX), ("normalize=false",)),
     "ppo_small_tensor": Workload(1_000_000, (REJAX,), ("normalize=false",), like="ppo_small", overrides=TENSOR),
@@ -125,23 +125,4 @@ OPERATIONS = {
     "slices": ("episode_slices.py", "rllib"),
     "serving": ("serving.py", "sb3"),
     "reading": ("reading.py", "d3rlpy"),
-}
-
-
-@dataclass(frozen=True)
-class Race:
-    """A preset's budget, and the return that it races SB3 to."""
-
-    steps: int
-    goal: int
-
-
-RACES = {
-    "ppo_cartpole": Race(100_000, 475),
-    "ppo_acrobot": Race(1_000_000, -100),
-    "ppo_pendulum": Race(100_000, -250),
-    "ppo_halfcheetah": Race(1_000_000, 2000),
-    "dqn_cartpole": Race(50_000, 200),
-    "dqn_acrobot": Race(100_000, -120),
-    "sac_pendulum": Race(20_000, -250),
 }

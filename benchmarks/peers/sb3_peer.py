@@ -14,7 +14,6 @@ import torch
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
 SMALL, WIDE = {"net_arch": [64, 64]}, {"net_arch": [256, 256]}
@@ -38,12 +37,6 @@ WORKLOADS = {
     "xqc": (
         *("CrossQ", "Hopper-v5", 1, {"net_arch": {"pi": [128] * 2, "qf": [128] * 3}}),
         {"batch_size": 128, "learning_starts": 100, "policy_delay": 2, "train_freq": 8, "gradient_steps": 8},
-    ),
-    # The RL Baselines3 Zoo's settings for CartPole.
-    "first_run": (
-        *("PPO", "CartPole-v1", 8, SMALL),
-        {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
-        | {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left},
     ),
 }
 
@@ -94,11 +87,11 @@ class Batched(VecEnv):
     set_attr = env_method = None  # there are no single envs, and PPO asks for none
 
 
-def make_envs(env_id: str, num_envs: int) -> VecEnv:
+def make_envs(env_id: str, num_envs: int, seed: int = 0) -> VecEnv:
     """The implementation that rltrain steps: CartPole has a native one."""
     if env_id != "CartPole-v1" or num_envs < 4:
-        return make_vec_env(env_id, num_envs, seed=0)
-    (native := gym.make_vec(env_id, num_envs)).reset(seed=0)
+        return make_vec_env(env_id, num_envs, seed=seed)
+    (native := gym.make_vec(env_id, num_envs)).reset(seed=seed)
     return VecMonitor(Batched(native, native.single_observation_space, native.single_action_space))
 
 
@@ -129,8 +122,6 @@ def main(workload: str, threads: str, steps: str, library: str = "stable_baselin
     # The first quarter holds the warm-up and JAX's compiling.
     (first, start), (last, end) = clock.marks[len(clock.marks) // 4 + 1], clock.marks[-1]
     returns = [episode["r"] for episode in model.ep_info_buffer][-20:]
-    if workload == "first_run":
-        returns = [evaluate_policy(model, env, 10)[0]]
     print(json.dumps({"rate": (last - first) / (end - start), "return": float(np.mean(returns)) if returns else None}))
 
 

@@ -1,60 +1,73 @@
-"""SB3 with the RL Baselines3 Zoo's settings, until a return: `sb3_zoo_peer.py PRESET SEED STEPS RETURN`."""
+"""SB3 or SBX with the RL Baselines3 Zoo's settings, until a return: `sb3_zoo_peer.py LIBRARY RACE_AS_JSON`."""
 
+import importlib
 import json
+import math
 import sys
+import time
 
 import numpy as np
-import stable_baselines3
 import torch
+from sb3_peer import make_envs
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
-
-WINDOW = 20  # episodes, as rltrain's metrics.window
-WIDE = {"net_arch": [256, 256]}
-SETTINGS = {
-    "ppo_cartpole": {"env": "CartPole-v1", "envs": 8, "n_steps": 32, "batch_size": 256, "n_epochs": 20}
-    | {"gamma": 0.98, "gae_lambda": 0.8}
-    | {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left},
-    "ppo_acrobot": {"env": "Acrobot-v1", "envs": 16, "normalize": True, "n_steps": 256, "n_epochs": 4}
-    | {"gamma": 0.99, "gae_lambda": 0.94},
-    "ppo_pendulum": {"env": "Pendulum-v1", "envs": 4, "n_steps": 1024, "gamma": 0.9, "learning_rate": 1e-3}
-    | {"use_sde": True, "sde_sample_freq": 4},
-    "ppo_halfcheetah": {"env": "HalfCheetah-v5", "normalize": True, "n_steps": 512, "n_epochs": 20, "gamma": 0.98}
-    | {"gae_lambda": 0.92, "learning_rate": 2.0633e-5, "ent_coef": 4.01762e-4, "clip_range": 0.1}
-    | {"max_grad_norm": 0.8, "vf_coef": 0.58096}
-    | {"policy_kwargs": WIDE | {"log_std_init": -2, "ortho_init": False, "activation_fn": torch.nn.ReLU}},
-    "dqn_cartpole": {"env": "CartPole-v1", "learning_rate": 2.3e-3, "batch_size": 64, "buffer_size": 100_000}
-    | {"learning_starts": 1000, "target_update_interval": 10, "train_freq": 256, "gradient_steps": 128}
-    | {"exploration_fraction": 0.16, "exploration_final_eps": 0.04, "policy_kwargs": WIDE},
-    "dqn_acrobot": {"env": "Acrobot-v1", "learning_rate": 6.3e-4, "batch_size": 128, "buffer_size": 50_000}
-    | {"learning_starts": 0, "target_update_interval": 250, "train_freq": 4, "gradient_steps": -1}
-    | {"exploration_fraction": 0.12, "exploration_final_eps": 0.1, "policy_kwargs": WIDE},
-    "sac_pendulum": {"env": "Pendulum-v1", "learning_rate": 1e-3},
-}
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_normalization
 
 
 class Goal(BaseCallback):
-    def __init__(self, goal: float) -> None:
+    """As `stop.episode_return`: met by the latest training episodes, or by an evaluation of as many greedy ones."""
+
+    def __init__(self, race: dict, tests: VecEnv) -> None:
         super().__init__()
-        self.goal, self.reached, self.returns = goal, False, []
+        self.race, self.tests, self.returns, self.best, self.evaluations = race, tests, [], -math.inf, 0
 
     def _on_step(self) -> bool:
+        episodes = self.race["episodes"]
         if ended := [info["episode"]["r"] for info in self.locals["infos"] if "episode" in info]:
             self.returns += ended
-            self.reached = len(self.returns) >= WINDOW and bool(np.mean(self.returns[-WINDOW:]) >= self.goal)
-        return not self.reached
+            if len(self.returns) >= episodes:
+                self.best = max(self.best, float(np.mean(self.returns[-episodes:])))
+        if self.num_timesteps // self.race["every"] > self.evaluations:
+            self.evaluations += 1
+            if isinstance(self.tests, VecNormalize):
+                sync_envs_normalization(self.training_env, self.tests)
+            self.best = max(self.best, float(evaluate_policy(self.model, self.tests, episodes)[0]))
+        return self.best < self.race["goal"] and time.time() < self.race["deadline"]
 
 
-def main(preset: str, seed: str, steps: str, goal: str) -> None:
-    settings = dict(SETTINGS[preset])
-    if "policy_kwargs" not in settings and preset.startswith("ppo"):
-        torch.set_num_threads(1)  # the faster for its small networks
-    env = make_vec_env(settings.pop("env"), settings.pop("envs", 1), seed=int(seed))
-    env = VecNormalize(env, gamma=settings["gamma"]) if settings.pop("normalize", False) else env
-    algorithm, watch = getattr(stable_baselines3, preset.partition("_")[0].upper()), Goal(float(goal))
-    model = algorithm("MlpPolicy", env, seed=int(seed), device="cpu", **settings).learn(int(steps), watch)
-    print(json.dumps({"reached": watch.reached, "env_steps": model.num_timesteps}))
+def arguments(zoo: dict, library: str) -> dict:
+    """The Zoo writes schedules as `lin_RATE`, and the policy's settings as Python."""
+    given = {key: value for key, value in zoo.items() if key not in ("n_envs", "n_timesteps", "normalize")}
+    for key, value in given.items():
+        if str(value).startswith("lin_"):
+            given[key] = lambda left, first=float(value[4:]): first * left
+    if library == "sbx":
+        from flax import linen
+
+        layers = type("nn", (), {"ReLU": linen.relu})
+    else:
+        layers = torch.nn
+    given["policy_kwargs"] = eval(given.get("policy_kwargs", "{}"), {"nn": layers})
+    if "n_steps" in given:  # SB3 takes a shorter batch where the rollout is shorter, and SBX must be told
+        given["batch_size"] = min(given.get("batch_size", 64), given["n_steps"] * zoo.get("n_envs", 1))
+    return given
+
+
+def main(library: str, text: str) -> None:
+    race = json.loads(text)
+    zoo, seed = race["zoo"], race["seed"]
+    if race["algorithm"] == "ppo" and "256" not in zoo.get("policy_kwargs", ""):
+        torch.set_num_threads(1)  # the faster for small networks
+    env, tests = (
+        make_envs(race["env"], zoo.get("n_envs", 1), seed),
+        make_envs(race["env"], race["episodes"], 1000 + seed),
+    )
+    if zoo.get("normalize"):
+        env, tests = VecNormalize(env, gamma=zoo.get("gamma", 0.99)), VecNormalize(tests, training=False)
+    algorithm, goal = getattr(importlib.import_module(library), race["algorithm"].upper()), Goal(race, tests)
+    model = algorithm(env=env, seed=seed, device="cpu", **arguments(zoo, library))
+    model.learn(max(race["steps"], int(zoo["n_timesteps"])), goal)
+    print(json.dumps({"reached": goal.best >= race["goal"], "steps": model.num_timesteps}))
 
 
 if __name__ == "__main__":
