@@ -4,12 +4,13 @@ The group is the run's own, so a program's default process group is left alone.
 """
 
 import contextlib
+import itertools
 import json
 import os
 import pickle
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -24,7 +25,8 @@ from rltrain.support.pickling import dumps
 LOOPBACK = "127.0.0.1"
 _PATIENCE = timedelta(days=7)  # the others wait through the first learner's evaluations, however long
 _POLL = timedelta(seconds=0.5)
-_JOINING_SECONDS = 600
+JOINING = timedelta(minutes=10)
+_POLLS_BEFORE_ASKING = 10
 _FEW = 2**14  # numbers, which are quicker sent straight to everyone than round a ring
 
 
@@ -46,25 +48,28 @@ class Peers:
         self._host: Any = None
         self._gpu: Any = None
         self._failure: Exception | None = None
+        self._calls = 0
 
     def connect(self, store: Any, address: str | None) -> None:
         """It listens at `address`. Without one, gloo goes by GLOO_SOCKET_IFNAME or the host's name."""
-        self._store, deadline = dist.PrefixStore("rltrain", store), time.monotonic() + _JOINING_SECONDS
+        self._store, deadline = dist.PrefixStore("rltrain", store), time.monotonic() + JOINING.seconds
         self._store.set(f"here {self.rank}", "")
         # gloo's own wait would see neither Ctrl-C nor a process that has died.
         while not self._store.check([f"here {rank}" for rank in self.others]):
             if self.ended():
                 raise self._lost()
             if time.monotonic() > deadline:
-                raise LearnerLost(f"Not all {self.size} learners came within {_JOINING_SECONDS} s. See their output.")
+                raise LearnerLost(f"Not all {self.size} learners came within {JOINING.seconds} s. See their output.")
             time.sleep(0.02)
         self._on_loopback = address == LOOPBACK
-        gloo: Any = dist.ProcessGroupGloo
-        options: Any = _PATIENCE
-        if address:
-            options = gloo._Options()
-            options._devices, options._timeout, options._threads = [gloo.create_device(address)], _PATIENCE, 1
-        self._host = gloo(self._store, self.rank, self.size, options)
+        with _gentle_threads():
+            gloo: Any = dist.ProcessGroupGloo
+            options: Any = JOINING
+            if address:
+                options = gloo._Options()
+                options._devices, options._timeout, options._threads = [gloo.create_device(address)], JOINING, 1
+            self._host = gloo(self._store, self.rank, self.size, options)
+        self._host._set_default_timeout(_PATIENCE)
 
     def mean(self, values: Tensor) -> Tensor:
         """Of a vector, which it may overwrite. Every learner gets the very same bits."""
@@ -125,7 +130,8 @@ class Peers:
         if self._failure:
             raise self._failure
         work, self.waiting = getattr(self._host, name)(*arguments), True
-        while True:
+        self._calls += 1
+        for polls in itertools.count(1):
             was_done = work.is_completed()
             with contextlib.suppress(RuntimeError):  # the wait has run out, or the connection has broken
                 work.wait(_POLL)
@@ -134,6 +140,17 @@ class Peers:
             if was_done or (self.ended() and not work.is_completed()):
                 self.waiting = not was_done
                 raise self._lost()
+            if polls == _POLLS_BEFORE_ASKING:
+                self._check_in_step(name)
+
+    def _check_in_step(self, name: str) -> None:
+        """Learners that wait in unlike calls would wait for ever."""
+        with contextlib.suppress(RuntimeError):  # the store may have gone with its host
+            if self._store.compare_set(f"call {self._calls}", "", name).decode() != name:
+                raise UserError(
+                    "The learners are out of step. A loss, `update` or `batches` must take the same path in each of "
+                    "them, whatever its own rows hold. Use torch.where in place of that branch, or pass learners=1."
+                )
 
     def _lost(self) -> Exception:
         with contextlib.suppress(RuntimeError):  # the store may have gone with its host
@@ -144,3 +161,17 @@ class Peers:
             time.sleep(0.2)  # a process closes its sockets a moment before it has ended
             self._failure = LearnerLost(f"{self.ended() or 'Another learner has ended'}, so the run ends too.")
         return self._failure
+
+
+@contextlib.contextmanager
+def _gentle_threads() -> Iterator[None]:
+    """Threads that start in this block do not take the core from the thread that wakes them.
+
+    gloo's spin on a lock that their waker holds. Where all cores are busy, each exchange then takes whole time slices.
+    """
+    with contextlib.ExitStack() as stack:
+        if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with contextlib.suppress(OSError):  # a sandbox may forbid it
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

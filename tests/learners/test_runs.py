@@ -20,6 +20,7 @@ from learners.forking import fork
 from probes import Counter, Keep
 from random_games import TurnBased
 from rltrain import UserError
+from rltrain.accelerate.pooling import Exchange
 from rltrain.persistence.checkpoints import Checkpoints
 from rltrain.training.crew import hosts, launchers
 
@@ -120,6 +121,8 @@ KINDS = CASES | {
     "mixin": "algorithm=dqn buffer=mixin algorithm.learning_starts=16",
     "td3": "algorithm=td3 buffer=combined env.id=Pendulum-v1 algorithm.learning_starts=80",
     "pool": "env=pettingzoo env.id=classic/tictactoe-v3 self_play.pool=2 self_play.every_steps=16 runner.num_envs=6",
+    "tensors": "env.id=rltrain_plugins.tensor_envs:CartPole compile=true",
+    "appo": "algorithm=appo runner=local",
     "workers": "runner=subprocess runner.workers=2",
     "compiled": "compile=true algorithm.epochs=1",
 }
@@ -212,6 +215,20 @@ def test_a_followers_errors_are_the_runs(train, tmp_path, forked):
     trainer = os.getpid()
     with pytest.raises(RuntimeError, match=r"(?s)Learner 1 failed.*ZeroDivisionError"):
         train(*SMALL.split(), env=lambda: Counter() if os.getpid() == trainer else 1 / 0)
+
+
+def test_learners_that_take_unlike_paths_are_told_so(train, forked, monkeypatch):
+    trainer, update = os.getpid(), rltrain.Algorithm.update
+
+    def astray(algorithm, batch):
+        if os.getpid() != trainer:
+            Exchange.current.get().peers.mean(torch.ones(20_000))
+        return update(algorithm, batch)
+
+    monkeypatch.setattr(rltrain.Algorithm, "update", astray)
+    monkeypatch.setattr("rltrain.accelerate.peers._POLLS_BEFORE_ASKING", 1)
+    with pytest.raises(UserError, match="out of step"):
+        train(*SMALL.split())
 
 
 def test_a_signal_to_a_follower_saves_the_run(train, tmp_path, forked):

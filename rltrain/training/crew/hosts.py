@@ -11,13 +11,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
-from rltrain.accelerate.peers import LOOPBACK, Peers
+from rltrain.accelerate.peers import JOINING, LOOPBACK, Peers
 from rltrain.errors import UserError
 from rltrain.protocols import Runner
 from rltrain.training.crew.follower import serve
@@ -71,11 +70,12 @@ def start_followers(peers: Peers, runner: Runner, device: str, stack: contextlib
     peers.connect(store, hosts.address)
 
 
-def host_store(address: str, port: int) -> Any:
+def host_store(address: str, port: int, *, everywhere: bool = False) -> Any:
     """Left to itself, a TCPStore listens on every interface."""
-    server = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-    port, patience = server.getsockname()[1], timedelta(minutes=10)
-    return dist.TCPStore(address, port, None, True, patience, wait_for_workers=False, master_listen_fd=server.detach())
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    server = socket.create_server(("" if everywhere else address, port), family=family)
+    port = server.getsockname()[1]
+    return dist.TCPStore(address, port, None, True, JOINING, wait_for_workers=False, master_listen_fd=server.detach())
 
 
 def _file_store(path: str) -> Any:
@@ -116,7 +116,7 @@ class _Followers:
         for process in self._processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(max(0, deadline - time.monotonic()))
-        self._guard.communicate()
+        self._guard.communicate(b"\n")  # a fork of this process may hold its input open
         for process in self._processes:
             process.kill()
             process.wait()
