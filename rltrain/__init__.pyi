@@ -50,6 +50,7 @@ from .sampling.tensor_env import TensorEnv as TensorEnv
 from .sampling.tensor_env import as_gymnasium as as_gymnasium
 from .serving.policy import Policy as Policy
 from .serving.policy import load_policy as load_policy
+from .support import pickling as pickling
 from .support.fields import check_ranges as check_ranges
 from .support.fields import setting as setting
 from .support.imports import import_module as import_module

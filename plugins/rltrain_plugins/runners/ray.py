@@ -21,6 +21,7 @@ import psutil
 from rltrain import UserError, global_generators, setting
 from rltrain.errors import require
 from rltrain_plugins.runners import worker_reaper
+from rltrain_plugins.runners.ray_learners import RayHosts, in_a_learner
 from rltrain_plugins.runners.worker import Worker
 from rltrain_plugins.runners.worker_pool import Link, Transport
 from rltrain_plugins.runners.worker_runner import WorkerRunner, WorkersConfig
@@ -41,6 +42,10 @@ class RayRunner(WorkerRunner):
     def connect(self) -> Transport:
         return _Cluster(self.config.address, self.workers)
 
+    def hosts(self) -> RayHosts:
+        """Where the other learners run."""
+        return RayHosts(require("ray", extra="ray"))
+
 
 class _Cluster:
     """A program that has called `ray.init` itself keeps its connection."""
@@ -52,10 +57,11 @@ class _Cluster:
             with _process_left_as_it_was():
                 _join(ray, address) if address else _start(ray, workers, self._open)
             self._open.callback(ray.shutdown, wait_for_processes=True)
-        elif address and address != (current := ray.get_runtime_context().gcs_address):
+        elif address and not in_a_learner() and address != (current := ray.get_runtime_context().gcs_address):
             raise UserError(f"This program is already connected to the Ray at {current}. Leave runner.address out.")
         self._actor_class = ray.remote(Worker)
-        self._free_cpus = int(ray.available_resources().get("CPU", 0))
+        # A learner that Ray has placed must not race the others for the free CPUs.
+        self._free_cpus = 0 if in_a_learner() else int(ray.available_resources().get("CPU", 0))
 
     def launch(self, *, replacement: bool) -> Link:
         """A worker reserves a CPU while there are any, but never waits for one: its node may be gone for good."""

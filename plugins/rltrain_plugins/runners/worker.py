@@ -6,7 +6,6 @@ import logging
 import os
 import pickle
 import sys
-import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,10 +20,10 @@ from rltrain import (
     derive_seed,
     global_generators,
     global_state,
+    pickling,
     set_global_state,
 )
 from rltrain.protocols import Lineup, Sample
-from rltrain_plugins.runners.worker_pickling import Registration, dumps, register
 from rltrain_plugins.runners.worker_weights import load_weights
 
 
@@ -34,7 +33,7 @@ class Recipe:
 
     import_path: list[str]
     directory: str
-    registered: list[Registration]
+    registered: list[pickling.Registration]
     source: bytes
     policies: Mapping[str, bytes]
     """The config, as plain values, and the spaces of each."""
@@ -48,8 +47,8 @@ class Recipe:
 class Reply(NamedTuple):
     value: Any
     notices: list[tuple[int, str]]
-    traceback: str | None = None
-    """Where there is one, `value` is the exception."""
+    failed: bool = False
+    """If so, `value` is the exception."""
 
 
 class _Notices(logging.Handler):
@@ -64,7 +63,7 @@ class _Notices(logging.Handler):
 class Worker:
     def __init__(self) -> None:
         torch.set_num_threads(1)
-        self._notices, self._open = _Notices(), contextlib.ExitStack()
+        self._notices, self._open, self._index = _Notices(), contextlib.ExitStack(), 0
         log = logging.getLogger("rltrain")
         log.addHandler(self._notices)
         log.setLevel(logging.INFO)
@@ -77,9 +76,9 @@ class Worker:
             if weights:
                 load_weights(self._policies, weights)
             method, arguments = pickle.loads(request)
-            return dumps(Reply(getattr(self, method)(*arguments), notices))
+            return pickling.dumps(Reply(getattr(self, method)(*arguments), notices))
         except Exception as error:
-            return dumps(Reply(_portable(error), notices, traceback.format_exc()))
+            return pickling.dumps(Reply(pickling.portable(error, f"worker {self._index}"), notices, failed=True))
 
     def start(self, recipe: Recipe, index: int, life: int, envs: bytes | None, calls: Sequence[bytes]) -> None:
         """A replacement gets its `envs` as last saved, and the `calls` since, so that a curriculum carries on."""
@@ -94,7 +93,7 @@ class Worker:
             self._policies[name] = PolicyModule.from_values(name, values, spaces, self._accelerator)
         self._source = pickle.loads(recipe.source)
         self._lineup: Lineup = pickle.loads(recipe.lineup)
-        register(recipe.registered)
+        pickling.register(recipe.registered)
         self._begin_life(life)
         if envs:
             self._sampler.envs.restore(pickle.loads(envs))
@@ -136,11 +135,3 @@ class Worker:
 
     def close(self) -> None:
         self._open.close()
-
-
-def _portable(error: Exception) -> Exception:
-    """An exception with arguments of its own often pickles, and then fails to load."""
-    try:
-        return pickle.loads(dumps(error))
-    except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")

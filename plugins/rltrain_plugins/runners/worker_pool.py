@@ -9,9 +9,8 @@ from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from rltrain import UserError
+from rltrain import UserError, pickling
 from rltrain_plugins.runners.worker import Recipe, Reply
-from rltrain_plugins.runners.worker_pickling import dumps
 from rltrain_plugins.runners.worker_weights import Weights
 
 _WARM_UP_SECONDS = 300.0  # on top of the timeout, for starting, restoring and compiling
@@ -39,10 +38,6 @@ class Transport(Protocol):
         """What to give `Link.request` so that these bytes reach the worker."""
 
     def close(self) -> None: ...
-
-
-class WorkerTraceback(Exception):
-    """The cause of an exception that was raised in a worker."""
 
 
 class Errand(NamedTuple):
@@ -140,7 +135,7 @@ class Pool:
         if job.warms_up and job.method not in post.warm:
             post.warm.add(job.method)
             post.patience += _WARM_UP_SECONDS
-        post.reply = post.link.request(dumps((job.method, job.arguments)), weights)
+        post.reply = post.link.request(pickling.dumps((job.method, job.arguments)), weights)
 
     def finish(self) -> list[Any]:
         """Wait for every worker's answer. They come in the workers' order, whoever was the fastest."""
@@ -177,15 +172,14 @@ class Pool:
             if notice not in self._noticed:
                 self._noticed.add(notice)
                 log.log(level, "%s", notice)
-        if reply.traceback:
+        if reply.failed:
             post.jobs.clear()
-            reply.value.__cause__ = WorkerTraceback(f"in worker {post.index}\n{reply.traceback}")
             return reply.value
         if job.method == "call_envs":
             post.calls.append(job.arguments[0])
         elif job.method in ("state_dict", "load_state_dict"):
             state = reply.value or job.arguments[0]
-            post.life, post.saved_envs, post.calls = state["life"], dumps(state["sampler"]["envs"]), []
+            post.life, post.saved_envs, post.calls = state["life"], pickling.dumps(state["sampler"]["envs"]), []
         if post.jobs:
             self._send(post)
         else:
@@ -210,7 +204,9 @@ class Pool:
     def close(self) -> None:
         """Envs get a moment to close themselves."""
         try:
-            futures.wait([post.link.request(dumps(("close", ())), None) for post in self._posts], _CLOSE_SECONDS)
+            futures.wait(
+                [post.link.request(pickling.dumps(("close", ())), None) for post in self._posts], _CLOSE_SECONDS
+            )
         finally:
             for post in self._posts:
                 post.link.kill()

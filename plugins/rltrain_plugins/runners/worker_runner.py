@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from rltrain import Episodes, PolicyModule, UserError, setting
+from rltrain import Episodes, PolicyModule, UserError, pickling, setting
 from rltrain.protocols import Lineup, RunnerSetup, Sample
 from rltrain_plugins.runners.local import LocalConfig, LocalRunner
 from rltrain_plugins.runners.worker import Recipe
-from rltrain_plugins.runners.worker_pickling import dumps, registrations
 from rltrain_plugins.runners.worker_pool import Pool, Transport
 from rltrain_plugins.runners.worker_stream import StreamingPool
 from rltrain_plugins.runners.worker_weights import Weights
@@ -86,7 +85,7 @@ class WorkerRunner(LocalRunner):
 
     def _recipe(self, policies: Mapping[str, PolicyModule], lineup: Lineup) -> Recipe:
         try:
-            source = dumps(self._source)
+            source = pickling.dumps(self._source)
         except (pickle.PicklingError, TypeError) as error:
             raise UserError(
                 f"The env {self._source.name} cannot be sent to workers ({error}). Create that object inside the env "
@@ -97,10 +96,10 @@ class WorkerRunner(LocalRunner):
         return Recipe(
             import_path=[os.path.abspath(folder) for folder in sys.path],
             directory=os.getcwd(),
-            registered=registrations(),
+            registered=pickling.registrations(),
             source=source,
-            policies={name: dumps((module.config_values, module.spaces)) for name, module in policies.items()},
-            lineup=dumps(lineup),
+            policies={name: pickling.dumps((module.config_values, module.spaces)) for name, module in policies.items()},
+            lineup=pickling.dumps(lineup),
             shares=[dataclasses.replace(settings, num_envs=len(envs), first_env=int(envs[0])) for envs in shares],
             seed=self._setup.config.seed,
             strict=self._accelerator.strict,
@@ -150,7 +149,7 @@ class WorkerRunner(LocalRunner):
 
     def call_envs(self, method: str, *args: Any, **kwargs: Any) -> list[Any]:
         self._collect()
-        return self._pool.call_envs(dumps((method, args, kwargs)))
+        return self._pool.call_envs(pickling.dumps((method, args, kwargs)))
 
     def state_dict(self) -> dict[str, Any]:
         """A resumed run goes without the fragments that were under way or waiting. Their steps were never counted."""

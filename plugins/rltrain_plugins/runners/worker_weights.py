@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from rltrain import PolicyModule, acting_parameters
-from rltrain_plugins.runners.worker_pickling import dumps
+from rltrain import PolicyModule, acting_parameters, pickling
 
 _EXTRA = "_extra_state"  # how torch names the entries of a state dict that need not be tensors
 
@@ -58,7 +57,7 @@ def _encoded(module: PolicyModule, skipped: set[int]) -> dict[str, bytes]:
     entries, seen = {}, set(skipped)
     for key, value in module.state_dict(keep_vars=True).items():
         if key.endswith(_EXTRA):
-            entries[key] = dumps(value)
+            entries[key] = pickling.dumps(value)
         elif id(value) not in seen:  # an encoder that actor and critic share has two names
             seen.add(id(value))
             # Arrays pickle many times faster than tensors, but NumPy has no bfloat16.

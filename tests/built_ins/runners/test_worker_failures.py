@@ -62,7 +62,7 @@ def test_an_error_in_an_env_keeps_its_type_and_traceback(runner, tmp_path):
         pids.extend(run.call_envs("pid") + run.call_envs("start_simulator"))
         run.call_envs("break_down", "raise", str(tmp_path / "once"))
 
-    with pytest.raises(ValueError, match=r"^boom$") as caught:
+    with pytest.raises(ValueError, match=r"^boom\nIn worker \d:") as caught:
         train(tmp_path / "run", *runner, *COUNTER, callbacks=[Watcher({0: begin})])
     assert 'raise ValueError("boom")' in "".join(traceback.format_exception(caught.value))
     assert len(pids) == 8

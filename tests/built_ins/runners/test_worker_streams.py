@@ -109,7 +109,7 @@ def test_a_run_outlives_a_worker_and_resumes_after_an_error(runner, tmp_path):
                 run.call_envs("break_down", "raise", str(tmp_path / "raise"))
 
     overrides = [f"env.id={ENVS}:Counter", "runner.workers=1", "runner.surplus=pause", "model=gru"]
-    with pytest.raises(ValueError, match=r"^boom$"):
+    with pytest.raises(ValueError, match=r"^boom\nIn worker \d:"):
         train(tmp_path / "run", *APPO, *runner, *overrides, "model.max_seq_len=5", callbacks=[script := Script()])
     assert len(pids) == 2 and not survivors(pids)
     assert set(script.fragments[-1].columns["obs"][script.fragments[-1].last_rows, 1]) == {1}  # it kept its level
