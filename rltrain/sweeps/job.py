@@ -17,6 +17,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from rltrain.config import compose, references, typed
+from rltrain.config.arguments import is_override
 from rltrain.config.overriding import with_overrides
 from rltrain.config.registry import KINDS
 from rltrain.config.schema import Config
@@ -130,8 +131,7 @@ def _train(composed: DictConfig, job: JobRecord, stint: Stint, sweep: SweepFolde
             stopping.StopWhen(lambda: requeue_is_due() or isolation.is_orphan() or sweep.stop_flag.exists()),
             *[retuning.FollowConfig()] * (stint.changes is not None),
         ]
-        news = " ".join(["goes on", *["with"] * bool(stint.changes), *(stint.changes or ())])
-        _log.info("Job %d: %s", job.number, news if stint.stage else " ".join(job.overrides))
+        _log.info("%s", _announcement(job, stint, plan))
         if (directory / CONFIG_FILE).exists():
             if stint.changes:
                 retuning.rewrite_config(directory, stint.changes)
@@ -143,6 +143,17 @@ def _train(composed: DictConfig, job: JobRecord, stint: Stint, sweep: SweepFolde
         return launch.start(
             config, directory, overrides=overrides, sweep=plan.name, job=job.number, callbacks=callbacks
         ).metrics
+
+
+def _announcement(job: JobRecord, stint: Stint, plan: Plan) -> str:
+    """With only the overrides that set it apart."""
+    if stint.stage:
+        return f"Job {job.number} goes on" + f" with {' '.join(stint.changes or ())}" * bool(stint.changes)
+    typed_out = map(compose.parse, filter(is_override, plan.arguments))
+    is_fixed = {item.get_key_element(): not item.is_sweep_override() for item in typed_out}
+    return " ".join(
+        [f"Job {job.number}:", *(line for line in job.overrides if not is_fixed.get(line.partition("=")[0]))]
+    )
 
 
 @contextlib.contextmanager
