@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 
 
 class Mortal(gym.Env):
-    """Each step pays `pay`. Below 0, that is minus the signal that its process gets, at the 20th step of an env."""
+    """Each step pays `pay`. Below 0, that is minus the signal that its process gets, at the 25th step of an env."""
 
     observation_space, action_space = Box(-1, 1, (1,)), Discrete(2)
 
@@ -20,6 +20,6 @@ class Mortal(gym.Env):
 
     def step(self, action):
         self.steps += 1
-        if self.pay < 0 and self.steps == 20:
+        if self.pay < 0 and self.steps == 25:
             os.kill(os.getpid(), -self.pay)
         return np.zeros(1, np.float32), float(self.pay), True, False, {}
