@@ -2,7 +2,7 @@
 PYTHON ?= python$(shell cat .python-version)
 INSTALL = .venv/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint bench
+.PHONY: run test lint docs bench
 
 run: .venv/installed
 	.venv/bin/rltrain $(ARGS)
@@ -16,6 +16,9 @@ lint: .venv/installed-dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
+
+docs: .venv/installed-dev
+	.venv/bin/python docs/reference.py build/api
 
 bench: .venv/installed-dev
 	.venv/bin/python benchmarks/run.py $(ARGS)

@@ -3,6 +3,7 @@
 import collections
 import functools
 import logging
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rltrain.accelerate import cpu_library, cuda_graph, inductor, programs
+from rltrain.accelerate import cpu_library, cuda_graph, inductor, programs, replay
 from rltrain.accelerate.checking import Check
 from rltrain.accelerate.guards import Guard, Guards
 from rltrain.accelerate.pooling import Exchange
@@ -37,17 +38,25 @@ class Accelerator:
     """The device and compile mode of a run.
 
     With `strict`, a function that cannot be compiled is an error. Otherwise it runs eagerly, and the cause is named
-    once. CUDA graphs cost nothing to make, so `cuda_graphs` can be on while `compile` is off.
+    once. CUDA graphs cost nothing to make, so `cuda_graphs` can be on while `compile` is off. On the CPU, a
+    function that is not compiled is replayed from its record once it has had `replay_after` eager calls.
     """
 
     def __init__(
-        self, device: str = "cpu", *, compile: bool = True, cuda_graphs: bool = True, strict: bool = False
+        self,
+        device: str = "cpu",
+        *,
+        compile: bool = True,
+        cuda_graphs: bool = True,
+        strict: bool = False,
+        replay_after: float = math.inf,
     ) -> None:
         check_device(str(device))
         self.device = torch.device(device)
         self.compile = compile
         self.cuda_graphs = cuda_graphs and self.device.type == "cuda"
         self.strict = strict
+        self.replay_after = replay_after if self.device.type == "cpu" else math.inf
         self.interpret = False
         """Run each record operation by operation, in place of compiling it. It is for tests."""
         self.epoch = 0
@@ -142,8 +151,10 @@ class _Variant:
     def __init__(self, function: Callable[..., Tree], accelerator: Accelerator, can_wait: bool, *, bound: bool) -> None:
         self._function, self._accelerator, self._bound = function, accelerator, bound
         self._on_cpu = accelerator.device.type == "cpu"
-        self._waits, self._prepared = can_wait and self._on_cpu and not accelerator.interpret, False
-        self._eager = not (accelerator.compile or accelerator.cuda_graphs)
+        self._replays = not (accelerator.compile or accelerator.cuda_graphs)
+        """A replay equals eager code, so the user is told nothing of it, and a checkpoint holds nothing."""
+        self._waits, self._prepared = can_wait and self._on_cpu and not (accelerator.interpret or self._replays), False
+        self._eager_calls = accelerator.replay_after if self._replays else 0
         self._changes = collections.Counter(accelerator.changes)
         self._run: Call | None = None
         self._result: Tree = None
@@ -157,7 +168,8 @@ class _Variant:
                 self._run(inputs)
                 return self._result
             self._count_changes(self._guards.broken())
-        if self._eager or (self._prepared and self._accelerator.starting):
+        if self._eager_calls or (self._prepared and self._accelerator.starting):
+            self._eager_calls -= bool(self._eager_calls)
             return self._function(*(arguments if self._on_cpu else self._on_device(arguments)))
         return self._record(arguments, inputs)
 
@@ -174,7 +186,9 @@ class _Variant:
         """An eager call. Where it can be compiled it is undone and made again, so that all calls round alike."""
         watch, exchange = Watch(self._function), Exchange.current.get()
         with exchange.taping() if exchange else nullcontext():
-            recording = observe(self._function, self._on_device(arguments), self._accelerator.device, watch)
+            recording = observe(
+                self._function, self._on_device(arguments), self._accelerator.device, watch, unroll=self._replays
+            )
         reason = recording.refusal or watch.refusal(recording.reached)
         self._guards, self._holds, self._epoch = watch.guards, watch.guards.test(), -1
         self._holds_within_epoch = watch.guards.test(by_plugin=True) if self._bound else self._holds
@@ -184,8 +198,9 @@ class _Variant:
             self._prepared = True
             cpu_library.prepare(recording.program, inputs)
         elif reason := reason or self._build(recording, inputs, exchange):
-            self._eager = True
-            self._accelerator.fall_back(reason)
+            self._eager_calls = math.inf
+            if not self._replays:
+                self._accelerator.fall_back(reason)
         result = recording.result if self._run is None or exchange else self._result
         if exchange and exchange.all_repeat(self._run is not None) and self._run is not None:
             recording.undo()
@@ -206,16 +221,17 @@ class _Variant:
         self._run, saved = None, self._accelerator.changes
         for key, guard in {guard.site.key: guard for guard in broken}.items():
             self._changes[key] += 1
-            if not guard.blank:  # a cache is filled again after a resume
+            if not (guard.blank or self._replays):  # a cache is filled again after a resume
                 saved[key] = max(saved.get(key, 0), self._changes[key])
 
     def _build(self, recording: Recording, inputs: list[Tensor], exchange: Exchange | None) -> str | None:
         """Make the recorded call again with the fastest builder that gets it right, or say why none does."""
         check, failures = Check(recording, inputs), list[str]()
-        for name, build in self._accelerator.builders().items():
+        builders = {"a replay": replay.load} if self._replays else self._accelerator.builders()
+        for name, build in builders.items():
             try:
                 with exchange.rehearsing() if exchange else nullcontext():
-                    check.run(run := build(recording.program, inputs))
+                    check.run(run := build(recording.program, inputs), exactly=self._replays)
             except cpu_library.NoCompiler as error:
                 return str(error)
             except Exception as error:

@@ -21,7 +21,7 @@ class Check:
         self._generators = recording.generators and torch_state(recording.program.device)
         self._before = [*recording.before[len(arguments) :], *map(torch.zeros_like, self._after[len(captured) :])]
 
-    def run(self, call: Call) -> None:
+    def run(self, call: Call, *, exactly: bool = False) -> None:
         """Make the call again with `call`, and raise if anything comes out otherwise."""
         recording = self._recording
         allowed = [
@@ -33,6 +33,8 @@ class Check:
             map(torch.equal, self._generators, torch_state(recording.program.device), strict=True)
         ):
             raise CompileError("it drew other random numbers than eager code.")
+        if exactly and any(errors):
+            raise CompileError("it rounds otherwise than eager code.")
         if any(error > limit for error, limit in zip(errors, allowed, strict=True)):
             # Rounding alone can tip an argmax, or the sign of a gradient near 0, which Adam then follows.
             sways = zip(*map(self._sway, range(_NUDGES)), strict=True)

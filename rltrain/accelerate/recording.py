@@ -59,10 +59,16 @@ def observe(
     arguments: Tree,
     device: torch.device = _CPU,
     around: AbstractContextManager[Any] | None = None,
+    *,
+    unroll: bool = False,
 ) -> Recording:
-    """Call `function(*arguments)`, inside `around`, and write down what it does."""
+    """Call `function(*arguments)`, inside `around`, and write down what it does.
+
+    With `unroll`, loops over time run as they do eagerly, and so round as they do there.
+    """
     arguments = tree_map(Tensor.detach, arguments)  # two arguments that are one tensor today are still two inputs
     recorder = Recorder(leaves(arguments), device)
+    recorder.unrolls = unroll
     before = [argument.clone() for argument in leaves(arguments)]
     # On a GPU, backward passes would otherwise run on a thread of their own.
     with torch.autograd.set_multithreading_enabled(False), _StayInTorch(recorder), recorder:
@@ -134,6 +140,7 @@ class Recorder(TorchDispatchMode):
         self.loops: dict[str, list[Tensor]] = {}
         self.generators: list[Tensor] | None = None
         self.refusal: str | None = None
+        self.unrolls = False
         self._names: dict[Tensor, _Name] = {}
         self._memories: dict[int, tuple[str, torch.dtype]] = {}
         self.inputs: list[str] = [self._define(argument) for argument in arguments]

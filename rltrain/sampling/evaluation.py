@@ -1,12 +1,14 @@
 """Evaluation, on envs and random streams of its own."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from rltrain.accelerate import Accelerator
+from rltrain.accelerate.replay import WORTH_A_RECORD
 from rltrain.config.schema import Config
 from rltrain.errors import UserError
 from rltrain.policy.lineup import Agent, Lineup
@@ -61,7 +63,12 @@ class Evaluator:
             env_kwargs=config.eval.env_kwargs,
         )
         training = policies[scored[0]].accelerator
-        self._accelerator = Accelerator(str(training.device), compile=False, cuda_graphs=training.cuda_graphs)
+        self._accelerator = Accelerator(
+            str(training.device),
+            compile=False,
+            cuda_graphs=training.cuda_graphs,
+            replay_after=math.inf if config.compile == "false" else WORTH_A_RECORD,
+        )
         with global_generators(self._seed):
             self._sampler = Sampler(source, self._policies, lineup, self._settings, self._accelerator)
         self._kind, self._called = [self._settings.num_envs, type(self._sampler.envs).__name__], False

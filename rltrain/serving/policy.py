@@ -1,5 +1,6 @@
 """Acting with a trained policy."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from gymnasium.spaces import Dict, Space, Tuple
 
 from rltrain.accelerate import Accelerator
+from rltrain.accelerate.replay import WORTH_A_RECORD
 from rltrain.distributions import Categorical
 from rltrain.errors import NonFiniteError, UserError, unknown
 from rltrain.persistence.policy_file import PolicyFile
@@ -175,16 +177,19 @@ def load_policy(
     explore: bool = False,
     seed: int | None = None,
     device: str = "cpu",
-    compile: bool = False,
+    compile: bool | None = None,
     plugins: Sequence[str] | None = None,
     trust: bool = False,
 ) -> Policy:
     """The policy of a run, or of a file in it such as `best.zip`. It acts greedily unless `explore` is set.
 
+    `compile=True` is fastest, after a wait. By default acting is replayed from a record, and with `False` it is eager.
     `plugins` replaces the run's local plugin files, where those have moved or are to count as edited. `trust` lets
     somebody else's policy run the code that it names.
     """
     saved = PolicyFile(run_dir)
+    replay_after = WORTH_A_RECORD if compile is None else math.inf
+    accelerator = Accelerator(device, compile=bool(compile), cuda_graphs=bool(compile), replay_after=replay_after)
     with trusting(trust):
-        modules = saved.modules(Accelerator(device, compile=compile, cuda_graphs=compile), plugins)
+        modules = saved.modules(accelerator, plugins)
     return Policy(modules, saved.policy_of, explore=explore, seed=seed)

@@ -10,6 +10,7 @@ import torch
 
 from rltrain.accelerate import Accelerator
 from rltrain.accelerate.peers import Peers
+from rltrain.accelerate.replay import WORTH_A_RECORD
 from rltrain.config.compatibility import check_needs
 from rltrain.config.overriding import with_suggestions, with_values
 from rltrain.config.problem import DataSize, Problem
@@ -231,6 +232,8 @@ def _settle_hardware(
 
     def build(device: str) -> Roster:
         accelerator = Accelerator(device, cuda_graphs=config.compile != "false", strict=config.compile == "true")
+        if config.compile == "auto" and config.learners == 1 and device == "cpu":
+            accelerator.replay_after = WORTH_A_RECORD
         return build_roster(config, runner.agents(), accelerator, problem, stored)
 
     roster = build("cpu")

@@ -291,7 +291,7 @@ def test_files_that_do_not_match_are_named(tmp_path, caplog):
 
 def test_a_local_plugin_adds_a_format(tmp_path, request):
     manual = (request.config.rootpath / "docs/offline.md").read_text()
-    (tmp_path / "npy_reader.py").write_text(re.search(r"```python\n(# npy_reader.py.*?)```", manual, re.S)[1])
+    (tmp_path / "npy_reader.py").write_text(re.search(r"```python\n(# file: npy_reader.py.*?)```", manual, re.S)[1])
     rows = np.rec.fromarrays([[0, 1], [1, 1], [2.0, 3.0], [0, 1]], names="obs,action,reward,done")
     np.save(tmp_path / "log.npy", rows)
     assert read_dataset(tmp_path / "log.npy", plugins=[str(tmp_path / "npy_reader.py")]).returns().tolist() == [5]

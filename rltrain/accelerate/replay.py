@@ -1,0 +1,98 @@
+"""A record run with no compiler: eager code's own kernels, without the Python and the autograd between them.
+
+Every tensor of one pass is kept, and each later pass writes to the same memory. So views are made once, and nothing is
+allocated. The results are eager code's, bit for bit.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from rltrain.accelerate import programs
+from rltrain.accelerate.programs import Call, CompileError, Program
+
+WORTH_A_RECORD = 30
+"""Eager calls that take about as long as recording one."""
+_MOST_BYTES = 32 << 20  # beyond that the kernels take the time, and memory that is used again stays in the cache
+_COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
+_METHODS = {"copy_", "add_", "sub_", "mul_", "div_", "lerp_", "addcmul_", "addcdiv_", "zero_", "fill_"}
+type Step = Callable[[], object]
+
+
+def load(program: Program, arguments: list[Tensor]) -> Call:
+    kept = [argument.detach().clone() for argument in arguments]
+    with torch.no_grad(), _Steps() as taken:
+        programs.interpret(program, [])(kept)
+    steps = taken.steps
+
+    def run(inputs: list[Tensor]) -> None:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            for own, given in zip(kept, inputs, strict=True):
+                own.copy_(given)
+            for step in steps:
+                step()
+
+    return run
+
+
+class _Steps(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self._bytes = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.inplace_view in func.tags:
+            raise CompileError("it changes a tensor's shape in place.")
+        result = func(*args, **kwargs)
+        given = {_memory(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor) and _memory(leaf) not in given]
+        self._bytes += sum(leaf.nbytes for leaf in made)
+        if self._bytes > _MOST_BYTES:
+            raise CompileError("its tensors are too large to keep.")
+        if made:
+            self.steps.append(_writing(func, args, kwargs, result))
+        elif (name := func.overloadpacket.__name__) in _METHODS:
+            self.steps.append(functools.partial(getattr(Tensor, name), *args, **kwargs))
+        elif func._schema.is_mutable:
+            self.steps.append(functools.partial(func._op, *args, **kwargs))
+        return result
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _writing(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Step:
+    """A call that leaves the operator's result in `result`. Python's bindings take half the time of `torch.ops`."""
+    if func in _COPIES:
+        return functools.partial(result.copy_, args[0])
+    name = func.overloadpacket.__name__
+    binding = getattr(torch._C._VariableFunctions, name, None) or getattr(torch._C._nn, name, None)
+    can_repeat = torch.Tag.nondeterministic_seeded not in func.tags and not func._schema.is_mutable
+    calls = [functools.partial(binding, *args, **kwargs)] if binding and can_repeat else []
+    for step in (functools.partial(call, out=result) for call in calls):
+        if _is_accepted(step):
+            return step
+    call = next(filter(_is_accepted, calls), functools.partial(func._op, *args, **kwargs))
+    if isinstance(result, Tensor):
+        return lambda: result.copy_(call())
+    return lambda: [kept.copy_(new) for kept, new in zip(result, call(), strict=True) if kept is not None]
+
+
+def _is_accepted(step: Step) -> bool:
+    try:
+        step()
+    except TypeError, RuntimeError:
+        return False
+    return True

@@ -1,0 +1,93 @@
+"""A replay must equal eager code bit for bit, since a run may pass from one to the other at any call."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rltrain
+from commands.support import weights
+from rltrain.accelerate import Accelerator, replay
+
+OPERATIONS = [
+    lambda x: x.t().tanh(),
+    lambda x: x @ x.t(),
+    lambda x: x.clone().mul_(3).clamp_(max=1),
+    lambda x: torch.tensor([1.0, 2.0, 3.0]).add_(x[0]) + x,
+    lambda x: torch.zeros(3, 3).index_add_(0, x.argmax(1), x),
+    lambda x: x + torch.rand_like(x),
+    lambda x: x.max(1, keepdim=True).values - x.double().float(),
+    lambda x: torch.nn.functional.layer_norm(x, (3,)),
+    lambda x: torch.where(x > 0, x, 0.5).flip(0),
+    lambda x: x[:, :1].expand(3, 3) + x.t().reshape(9).view(3, 3),
+    lambda x: x.sort(0).values.cumsum(1),
+]
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """How often each replay has run."""
+    counts, load = [], replay.load
+
+    def counting(*arguments):
+        run, number = load(*arguments), len(counts)
+        counts.append(0)
+        return lambda inputs: (run(inputs), counts.__setitem__(number, counts[number] + 1))
+
+    monkeypatch.setattr(replay, "load", counting)
+    return counts
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(st.sampled_from(OPERATIONS), min_size=1, max_size=5))
+def test_any_chain_of_operations_equals_eager(operations):
+    def chain(x):
+        for operation in operations:
+            x = operation(x)
+        return x
+
+    step = Accelerator(compile=False, replay_after=0)(chain)
+    for seed, x in enumerate(torch.randn(3, 3, 3, generator=torch.Generator().manual_seed(0))):
+        results = [(torch.manual_seed(seed), function(x))[1] for function in (chain, step)]
+        assert torch.equal(*results)
+    assert all(variant._run for variant in step._variants.values())
+
+
+def test_a_changing_value_is_followed_in_silence(warnings):
+    scale, accelerator = {"by": 1.0}, Accelerator(compile=False, replay_after=0)
+    step = accelerator(lambda x: x * scale["by"])
+    for by in range(9):
+        scale["by"] = float(by)
+        assert [step(torch.ones(1)).item() for _ in range(2)] == [by, by]
+    assert not warnings and not accelerator.changes
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "model=gru model.max_seq_len=4 model.width=8 algorithm.epochs=1",
+        "env.id=rltrain_plugins.tensor_envs:CartPole algorithm.epochs=1",
+        "algorithm=xqc env.id=Pendulum-v1 algorithm.learning_starts=32 algorithm.critic_hidden=[8] "
+        "algorithm.replay_ratio=0.1 buffer=prioritized",
+    ],
+)
+def test_a_short_default_run_equals_an_eager_one(train, replayed, overrides, monkeypatch):
+    monkeypatch.setattr("rltrain.training.assembly.WORTH_A_RECORD", 1)
+    run = [*overrides.split(), "model.hidden=[8]", "runner.num_envs=2", "runner.fragment_length=16"]
+    run += ["algorithm.batch_size=16", "stop.env_steps=128"]
+    eager = train(*run)
+    assert not replayed
+    assert torch.equal(weights(train(*run, "compile=auto").run_dir), weights(eager.run_dir))
+    assert sum(count > 2 for count in replayed) >= 2  # acting and learning
+
+
+def test_a_loaded_policy_passes_to_a_replay_and_acts_the_same(train, replayed):
+    run = train("env.id=Pendulum-v1", "connector=[frame_stack]", "stop.env_steps=1", "algorithm.epochs=1").run_dir
+    observations = np.random.default_rng(0).normal(size=(150, 3)).astype(np.float32)
+    eager, usual = rltrain.load_policy(run, compile=False), rltrain.load_policy(run)
+    for step, obs in enumerate(observations):
+        if step == 120:
+            eager.reset(), usual.reset()
+        assert eager.act(obs) == usual.act(obs)
+    assert replayed == [150 - replay.WORTH_A_RECORD]
