@@ -60,7 +60,9 @@ class Stopwatch(rltrain.Callback):
 
     def on_iteration_end(self, run: rltrain.Run) -> None:
         spent = [self.spent[name] for name in ("updates", "statistics", "exchanges")]
-        self.marks.append([run.seconds, run.env_steps, run.updates, run.timers["sample_seconds"], *spent])
+        self.marks.append(
+            [run.seconds, run.env_steps, run.updates, run.timers["sample_seconds"], *spent, time.process_time()]
+        )
         if run.iterations >= WARM_UP + 3 and run.seconds - self.marks[WARM_UP - 1][0] > self.seconds:
             run.stop()
 
@@ -76,10 +78,11 @@ def measure(overrides: str, learners: int, seconds: float) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(Peers, "_call", counted):
         rltrain.train([*lines.values(), f"hydra.run.dir={folder}"], callbacks=[watch])
     marks = np.array(watch.marks)
-    total, steps, updates, sampling, updating, shared, exchanges = marks[-1] - marks[WARM_UP - 1]
+    total, steps, updates, sampling, updating, shared, exchanges, cpu = marks[-1] - marks[WARM_UP - 1]
     iterations = len(marks) - WARM_UP
     return {
         "steps a second": steps / total,
+        "the first learner's CPU us a step": 1e6 * cpu / steps,
         "S, steps in an iteration": steps / iterations,
         "U, updates in an iteration": updates / iterations,
         "u, ms for an update": 1e3 * updating / updates,
@@ -120,9 +123,9 @@ def main(arguments: list[str]) -> None:
     for name in names:
         overrides = f"{CASES[name]} {TINY * tiny}"
         turns = [[measure(overrides, n, 0 if tiny else SECONDS) for n in (1, 2)] for _ in range(1 if tiny else TURNS)]
-        print(f"{name}: medians of {len(turns)} turns\n{'':34}{'one learner':>14}{'two':>14}")
+        print(f"{name}: medians of {len(turns)} turns\n{'':36}{'one learner':>14}{'two':>14}")
         for key in turns[0][0]:
-            print(f"  {key:32}", *(f"{statistics.median(turn[i][key] for turn in turns):13,.2f}" for i in (0, 1)))
+            print(f"  {key:34}", *(f"{statistics.median(turn[i][key] for turn in turns):13,.2f}" for i in (0, 1)))
         gains = sorted(two["steps a second"] / one["steps a second"] for one, two in turns)
         print(f"  two run at {statistics.median(gains):.2f}x one ({gains[0]:.2f} to {gains[-1]:.2f})", flush=True)
 

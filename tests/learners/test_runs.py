@@ -336,3 +336,22 @@ def test_learners_on_two_ray_nodes(train, tmp_path, cluster, unlike):
         )
     assert rltrain.resume(tmp_path / "a", env=Placed).env_steps == 96
     assert not unlike
+
+
+@pytest.mark.slow
+def test_a_vector_env_is_copied_and_envs_spread_over_processes(train, forked, unlike):
+    small = SMALL.replace("runner.num_envs=2", "").split()
+    assert train(*small, "stop.env_steps=1", env=gym.make_vec("CartPole-v1", 3)).env_steps in range(40, 49)
+    assert train(*small, "stop.env_steps=1", "runner.num_envs=4", "env.processes=2").env_steps == 32
+    assert not unlike
+
+
+@pytest.mark.slow
+def test_runs_start_from_others(train, forked, unlike):
+    board = f"{SMALL} env=pettingzoo env.id=classic/tictactoe-v3 stop.env_steps=64"
+    board += " algorithm=dqn algorithm.learning_starts=8"
+    first = train(*board.split()).run_dir
+    assert train(*board.split(), f"init_from={first}").updates > 0
+    loaded = [f"policies.player_1.load={first}", "policies.rest.agents=['*']", f"eval.opponent={first}"]
+    assert train(*board.split(), *loaded, "eval.episodes=2").updates > 0
+    assert not unlike
