@@ -318,6 +318,8 @@ class Placed(Counter):
 def test_learners_on_two_ray_nodes(train, tmp_path, cluster, unlike):
     import ray
 
+    killed = []
+
     def kill(run):
         nodes = {
             actor["Address"]["NodeID"]: actor["Pid"]
@@ -327,13 +329,18 @@ def test_learners_on_two_ray_nodes(train, tmp_path, cluster, unlike):
         assert len(nodes) == 1
         assert ray.get_runtime_context().get_node_id() not in nodes
         assert len(run.call_envs("node")) == 2
-        os.kill(*nodes.values(), signal.SIGKILL)
+        processes = psutil.Process(), psutil.Process(*nodes.values())
+        listening = [c.laddr.ip for each in processes for c in each.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
+        processes[1].kill()
+        killed.append(time.monotonic())
 
     overrides = [*SMALL.split(), "runner=ray", f"runner.address={cluster['address']}", "stop.env_steps=96"]
     with pytest.raises(UserError, match="so the run ends too"):
         train(
             *overrides, f"hydra.run.dir={tmp_path}/a", env=Placed, callbacks=[At({2: rltrain.Run.checkpoint, 3: kill})]
         )
+    assert time.monotonic() - killed[0] < 30
     assert rltrain.resume(tmp_path / "a", env=Placed).env_steps == 96
     assert not unlike
 
@@ -354,4 +361,10 @@ def test_runs_start_from_others(train, forked, unlike):
     assert train(*board.split(), f"init_from={first}").updates > 0
     loaded = [f"policies.player_1.load={first}", "policies.rest.agents=['*']", f"eval.opponent={first}"]
     assert train(*board.split(), *loaded, "eval.episodes=2").updates > 0
+    assert not unlike
+
+
+@pytest.mark.slow
+def test_learners_on_a_ray_of_the_runs_own(train, own_ray, unlike):
+    assert train(*SMALL.split(), "runner=ray", "algorithm=appo", "stop.env_steps=64").updates > 0
     assert not unlike
