@@ -1,6 +1,6 @@
 """One learner against two, on one thread each, compiled: `python benchmarks/learners.py [--tiny] [CASE...]`.
 
-ppo    HalfCheetah, two layers of 256, minibatches of 4,096 (the default case; it needs the extra mujoco)
+ppo    Pendulum, two layers of 256, minibatches of 4,096 (the default case)
 sac    the same networks, batches of 2,048
 small  PPO's defaults on CartPole, whose updates are too short to share
 
@@ -25,10 +25,10 @@ import torch.distributed as dist
 import rltrain
 from rltrain.accelerate.peers import LOOPBACK, Peers
 
-CHEETAH = "env.id=HalfCheetah-v5 model.hidden=[256,256] runner.num_envs=16"
+WIDE = "env.id=Pendulum-v1 model.hidden=[256,256] runner.num_envs=16"
 CASES = {
-    "ppo": f"{CHEETAH} runner.fragment_length=512 algorithm.batch_size=4096 algorithm.epochs=10",
-    "sac": f"{CHEETAH} algorithm=sac runner.fragment_length=1 algorithm.batch_size=2048 algorithm.learning_starts=0",
+    "ppo": f"{WIDE} runner.fragment_length=512 algorithm.batch_size=4096 algorithm.epochs=10",
+    "sac": f"{WIDE} algorithm=sac runner.fragment_length=1 algorithm.batch_size=2048 algorithm.learning_starts=0",
     "small": "",
 }
 FIXED = "threads=1 compile=true device=cpu logger=[] eval.episodes=0 checkpoint.enabled=false stop.env_steps=1e9"
