@@ -152,3 +152,16 @@ def test_replay_joins_no_steps_across_a_dropped_fragment(tmp_path):
     assert watcher.fragments[-1].t_started[0] > 45
     (batch,) = batches
     assert set((batch["next_obs"] - batch["obs"])[:, 0].tolist()) == {1, 2, 3}
+
+
+@pytest.mark.slow
+def test_several_learners_each_with_a_worker_that_does_not_wait(tmp_path, warnings):
+    """A learner whose weights differed from the other's would be warned of."""
+    pids = set()
+    watcher = Watcher({2: lambda run: pids.update(run.call_envs("pid"))})
+    overrides = [f"env.id={ENVS}:Counter", "env.kwargs.length=7", "model=gru", "model.max_seq_len=5", "learners=2"]
+    result = train(tmp_path, *APPO, *overrides, "runner.workers=2", "stop.env_steps=200", callbacks=[watcher])
+    assert (result.env_steps, len(pids)) == (200, 2) and not survivors(pids)
+    assert 0 < result.metrics["policy_lag_max"] <= 2
+    assert rltrain.resume(tmp_path, ["learners=1", "stop.env_steps=260"], callbacks=[Watcher()]).env_steps == 260
+    assert [warning for warning in warnings if "differ" in warning] == []
