@@ -76,7 +76,7 @@ class WorkerRunner(LocalRunner):
         config, recipe = self.config, self._recipe(policies, lineup)
         transport = self._open.enter_context(contextlib.closing(self.connect()))
         self._weights = Weights(policies, transport.share)
-        streaming = functools.partial(StreamingPool, max_lag=config.max_lag, pauses=config.surplus == "pause")
+        streaming = functools.partial(StreamingPool, max_lag=config.max_lag)
         pool: Pool = (streaming if config.asynchronous else Pool)(
             transport, recipe, self._weights, timeout=config.timeout, max_restarts=config.max_restarts
         )
@@ -120,7 +120,9 @@ class WorkerRunner(LocalRunner):
 
     def _streamed(self, pool: StreamingPool) -> tuple[list[Sample], float]:
         """The first fragments to come, and the mean version of their weights."""
-        fragments = pool.take(self.config.fragment_length, compile=self._accelerator.compile)
+        # The first update may be compiled, and workers would take the compiler's cores for steps that are dropped.
+        pauses = self.config.surplus == "pause" or self._accelerator.starting
+        fragments = pool.take(self.config.fragment_length, compile=self._accelerator.compile, pauses=pauses)
         for name, total in pool.backlog.totals.items():
             self._setup.log(name, total)
         return [fragment.sample for fragment in fragments], float(np.mean([fragment.version for fragment in fragments]))

@@ -16,20 +16,23 @@ class StreamingPool(Pool):
     between two fragments, so only the one who asks waits for the slowest worker.
     """
 
-    def __init__(self, *arguments: Any, max_lag: int, pauses: bool, **limits: Any) -> None:
+    def __init__(self, *arguments: Any, max_lag: int, **limits: Any) -> None:
         super().__init__(*arguments, **limits)
         workers = len(self._recipe.shares)
-        self.backlog, self._pauses = Backlog(workers, max_lag), pauses
+        self.backlog = Backlog(workers, max_lag)
         self._threads = [futures.ThreadPoolExecutor(1) for _ in range(workers)]
         self._changed = threading.Condition()
         """Guards the backlog, and what follows."""
         self._idle = set(range(workers))
         self._errors: list[Exception] = []
 
-    def take(self, ticks: int, *, compile: bool) -> list[Fragment]:
-        """Wait for an iteration's fragments. The first call sets the workers going."""
+    def take(self, ticks: int, *, compile: bool, pauses: bool) -> list[Fragment]:
+        """Wait for an iteration's fragments. The first call sets the workers going.
+
+        Until the next call, they go on whatever is waiting, unless it `pauses` them while a whole iteration is.
+        """
         with self._changed:
-            self._job = sampling(ticks, compile)
+            self._job, self._pauses = sampling(ticks, compile), pauses
             while not self._errors:
                 taken = self.backlog.take(self._weights.version)
                 for index in list(self._idle):

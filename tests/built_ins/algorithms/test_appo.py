@@ -157,6 +157,18 @@ def test_without_lag_it_is_ppo(train):
     torch.testing.assert_close(list(ours.module.parameters()), list(theirs.module.parameters()), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("elsewhere", [["compile=true"], ["device=cuda"]])
+def test_with_memory_a_recorded_run_equals_an_eager_one(elsewhere, train, interpreted, gpu, warnings):
+    eager, recorded = Keep(), Keep()
+    overrides = [*APPO, *SMALL, "model=gru", "model.width=4", "model.max_seq_len=2", "stop.env_steps=64"]
+    expected = train(*overrides, "algorithm.loss=impala", callbacks=[eager])
+    found = train(*overrides, "algorithm.loss=impala", *elsewhere, callbacks=[recorded])
+    assert not [warning for warning in warnings if "eagerly" in warning]
+    assert found.metrics["rho"] == pytest.approx(expected.metrics["rho"], abs=0.01)
+    if "compile=true" in elsewhere:  # a GPU draws other weights
+        torch.testing.assert_close(list(recorded.module.parameters()), list(eager.module.parameters()))
+
+
 def test_conformance():
     check_algorithm("appo", ["runner=local", "algorithm.loss=impala"])
 

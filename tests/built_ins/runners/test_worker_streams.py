@@ -62,15 +62,15 @@ def test_nobody_waits_for_a_slow_worker_or_for_the_learner(runner, tmp_path, war
                 obs = module.batches.observations({"obs": torch.zeros(1, 2)})
                 log_probs.append(module.algorithm.action_distribution(obs).log_probs[0].numpy())
             rows.append(dict(run.metrics))
-            if run.iterations == 1:
+            if run.iterations == 2:
                 self.pids = run.call_envs("pid")
                 run.call_envs("hold", self.pids[1], str(tmp_path))
                 until((tmp_path / "at 1").exists)
-            elif run.iterations == 2:  # the learner stands still, and worker 0 goes on
+            elif run.iterations == 3:  # the learner stands still, and worker 0 goes on
                 until(lambda: run._runner._pool.backlog.totals["surplus_steps"] >= rows[-1]["surplus_steps"] + 100)
-            elif run.iterations in (4, 14):
+            elif run.iterations in (5, 15):
                 let_one_episode_pass(1 + run.iterations // 10)
-            elif run.iterations == 18:
+            elif run.iterations == 19:
                 (tmp_path / "all").touch()
                 run.stop()
 
@@ -84,13 +84,13 @@ def test_nobody_waits_for_a_slow_worker_or_for_the_learner(runner, tmp_path, war
         distances = np.abs(np.array(log_probs)[: iteration + 1, actions] - logp)
         assert distances.min(axis=0).max() < 1e-6
         lags.append(iteration - distances.argmin(axis=0))
-        of_worker_1 += [(iteration, lag) for lag in lags[-1][part.ids >> 40 == 1] if iteration > 3]
+        of_worker_1 += [(iteration, lag) for lag in lags[-1][part.ids >> 40 == 1] if iteration > 4]
     assert [row["policy_lag"] for row in rows[2:]] == [lag.mean() for lag in lags[:-1]]
     ((iteration, lag),) = of_worker_1
-    assert iteration - lag == 0 and lag >= 4
+    assert iteration - lag == 1 and lag >= 4
     assert result.metrics["policy_lag_max"] == np.max(lags) <= 7
-    assert (result.env_steps, len(script.episodes), result.metrics["stale_steps"]) == (180, 36, 5)
-    assert result.metrics["surplus_steps"] >= 100
+    assert (result.env_steps, len(script.episodes), result.metrics["stale_steps"]) == (190, 38, 5)
+    assert rows[2]["surplus_steps"] == 0 and result.metrics["surplus_steps"] >= 100
     assert sum("raise runner.max_lag" in warning for warning in warnings) == 1
     assert not survivors(script.pids)
 
@@ -145,10 +145,10 @@ def test_replay_joins_no_steps_across_a_dropped_fragment(tmp_path):
 
     batches = []
     draw = {10: lambda run: batches.append(run.learners["default"].buffer.sample())}
-    watcher = Watcher(dict.fromkeys(range(1, 9), stand_still) | draw)
+    watcher = Watcher(dict.fromkeys(range(2, 9), stand_still) | draw)
     overrides = ["algorithm=dqn", "runner=subprocess", "runner.asynchronous=true", "runner.fragment_length=5"]
     overrides += [f"env.id={ENVS}:Counter", "env.kwargs.length=1000000", "buffer.n_step=3", "stop.env_steps=50"]
-    train(tmp_path, *overrides, "normalize=false", callbacks=[watcher])
+    train(tmp_path, *overrides, "normalize=false", "algorithm.learning_starts=0", callbacks=[watcher])
     assert watcher.fragments[-1].t_started[0] > 45
     (batch,) = batches
     assert set((batch["next_obs"] - batch["obs"])[:, 0].tolist()) == {1, 2, 3}
