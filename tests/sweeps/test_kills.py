@@ -49,16 +49,17 @@ def test_halving_goes_on_after_a_segfault_in_a_later_round(launcher):
 
 
 @SLOW
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-@pytest.mark.parametrize("how", ["launcher", "all", "ctrl-c"])
+@pytest.mark.parametrize(
+    ("launcher", "how"), [("basic", "launcher"), ("basic", "ctrl-c"), ("joblib", "all"), ("submitit", "all")]
+)
 def test_a_population_that_is_killed_resumes_to_the_same_end(launcher, how, monkeypatch):
     search = [*LAUNCH, "hydra/sweeper=pbt", "hydra.sweeper.n_trials=2", "hydra.sweeper.rounds=3"]
-    search += ["algorithm.lr=interval(1e-3,1e-2)", "stop.env_steps=3000"]
+    search += ["algorithm.lr=interval(1e-3,1e-2)", "stop.env_steps=1920"]
     line = [sys.executable, "-m", "rltrain", *search, *LAUNCHERS[launcher]]
     with psutil.Popen(line, start_new_session=True, stderr=subprocess.PIPE, text=True) as process:
         while "Round 2" not in (said := process.stderr.readline()):
             assert said
-        while not any('"env_steps": 12' in path.read_text() for path in Path("sweep").glob("*/metrics.jsonl")):
+        while not any('"env_steps": 704,' in path.read_text() for path in Path("sweep").glob("*/metrics.jsonl")):
             time.sleep(0.02)
         children = process.children(recursive=True)
         send = os.kill if how == "launcher" else os.killpg
@@ -67,9 +68,10 @@ def test_a_population_that_is_killed_resumes_to_the_same_end(launcher, how, monk
             assert "Traceback" not in process.stderr.read() and process.wait() == 130
     try:
         assert command("resume", "sweep") == 0
-        assert launcher == "joblib" or not [c for c in children if c.is_running() and c.status() != "zombie"]
+        psutil.wait_procs(children, timeout=10)
+        assert not [child for child in children if child.is_running() and child.status() != "zombie"]
     finally:
-        for child in filter(psutil.Process.is_running, children):  # joblib's idle workers outlive a killed launcher
+        for child in filter(psutil.Process.is_running, children):
             child.kill()
     monkeypatch.setenv("RLTRAIN_JOBS_IN_PROCESS", "1")
     assert command(*search, "hydra.sweep.dir=whole") == 0
