@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
 import yaml
 from learning import header, row
 from matplotlib import pyplot
@@ -37,6 +38,10 @@ def with_rltrain(task: Task, seed: int, *overrides: str, cache: str | None = Non
         caches = dict.fromkeys(["RLTRAIN_CACHE", "TORCHINDUCTOR_CACHE_DIR", "NUMBA_CACHE_DIR"], cache or folder)
         command = [sys.executable, "-m", "rltrain", *run, *overrides, f"hydra.run.dir={folder}/run"]
         seconds = measure(command, **caches).seconds
+        compilers = [
+            one for one in psutil.process_iter(["cmdline"]) if (cache or folder) in (one.info["cmdline"] or ())
+        ]
+        psutil.wait_procs(compilers)  # one that outlives a short run would slow the next
         result = json.loads(Path(folder, "run/result.json").read_text())
     reached = result["stop_reason"] == "episode_return" or result["eval_return_mean"] >= goal(task)
     return {"seconds": seconds, "steps": result["env_steps"], "reached": reached}

@@ -20,8 +20,8 @@ def scan(step: Step, inputs: Tensor, state: Tensors, weights: Tensors = ()) -> l
 
     `step` must change nothing. If it draws random numbers, or reads a tensor that it is not given, it is unrolled.
     """
-    recorder = recording.active()
-    if inputs.shape[1] > 2 and recorder and not recorder.unrolls and _is_plain([inputs, *state, *weights]):
+    recorder = recording.active() if inputs.shape[1] > 2 else None  # an export, which takes one step, cannot ask
+    if recorder and not recorder.unrolls and _is_plain([inputs, *state, *weights]):
         with contextlib.suppress(Untraceable):
             tapes = _Scan.apply(recorder, step, len(state), inputs.transpose(0, 1), *state, *weights)
             return [tape.transpose(0, 1) for tape in tapes]

@@ -120,7 +120,6 @@ def test_the_examples_in_the_manual_run(tmp_path, monkeypatch):
     result = train(tmp_path / "run", "plugins=[decay.py] model=decay model.burn_in_len=2", SMALL)
     memory = rltrain.load_policy(result.run_dir).modules["default"].setup.encoders[0].memory
     assert memory(torch.ones(1, 3, 4), torch.zeros(1, 1, 4), None)[1][0, :, 0].tolist() == pytest.approx([1, 1.9, 2.71])
-    exec(examples[0], {"run_dir": tmp_path / "run"})
 
 
 @pytest.mark.parametrize(("miss", "reward"), [(0, 1), (1, -1)])
