@@ -79,6 +79,7 @@ class _Examination:
         source = config.env.build(None)
         if source is None:
             raise UserError("There is no env to check. Name one, as in env.id=CartPole-v1 or env.id=maze.py:Maze.")
+        verdict.facts["env"] = verdict.facts["env"] or source.name  # an env plugin may have no id
         problem = problem_of(config, source.agents(), source)
         self._source, self._config = source, with_suggestions(config, problem)
         # The run's own policies are built for what they refuse, such as actions that the algorithm cannot take.
