@@ -27,7 +27,7 @@ from rltrain.accelerate.peers import LOOPBACK, Peers
 
 WIDE = "env.id=Pendulum-v1 model.hidden=[256,256] runner.num_envs=16"
 CASES = {
-    "ppo": f"{WIDE} runner.fragment_length=512 algorithm.batch_size=4096 algorithm.epochs=10",
+    "ppo": f"{WIDE} runner.num_envs=64 runner.fragment_length=128 algorithm.batch_size=4096 algorithm.epochs=10",
     "sac": f"{WIDE} algorithm=sac runner.fragment_length=1 algorithm.batch_size=2048 algorithm.learning_starts=0",
     "small": "",
 }
