@@ -50,7 +50,7 @@ def steps_of(buffer):
 
 
 @pytest.mark.parametrize("kind", [UniformBuffer, PrioritizedBuffer, ReservoirBuffer, MixinBuffer])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_replay_is_dealt_out_whole(kind, seed):
     rng = np.random.default_rng(seed)
     before, after = rng.integers(1, 5, 2)

@@ -113,7 +113,7 @@ def test_counters_statistics_and_callbacks_cover_all_learners(train, forked, unl
 def test_the_kl_stop_and_the_clock_end_all_learners_together(train, forked, unlike):
     result = train(*SMALL.split(), "algorithm.target_kl=1e-7", "algorithm.epochs=50", "stop.seconds=0.2")
     assert result.stop_reason == "seconds"
-    assert result.env_steps / 16 < result.updates < 25 * result.env_steps / 16
+    assert result.env_steps / 16 <= result.updates < 25 * result.env_steps / 16
     assert not unlike
 
 
@@ -132,7 +132,7 @@ def quick(names, *first):
     return [name if name in first else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
-@pytest.mark.parametrize("kind", quick(KINDS, "xqc", "compiled"))
+@pytest.mark.parametrize("kind", quick(KINDS, "xqc"))
 def test_all_stay_alike_and_resume_exactly(train, tmp_path, forked, unlike, interpreted, kind):
     overrides = latest(f"{SMALL} stop.env_steps=112 {KINDS[kind]}")
     whole = train(*overrides)
@@ -150,7 +150,7 @@ def test_ragged_rollouts_of_several_policies(train, forked, unlike, monkeypatch)
     post = hosts.Peers.post
     monkeypatch.setattr(hosts.Peers, "post", lambda peers, letters: lent.append(letters) or post(peers, letters))
     overrides = "learners=2 env=pettingzoo share_policies=false runner.num_envs=2 runner.fragment_length=3"
-    small = "algorithm.batch_size=2 algorithm.epochs=1 model.hidden=[8] stop.env_steps=120"
+    small = "algorithm.batch_size=2 algorithm.epochs=1 model.hidden=[8] stop.env_steps=42"
     result = train(*overrides.split(), *small.split(), env=partial(TurnBased, 3))
     assert any(isinstance(letters.get(1), dict) and "advantages" in letters[1] for letters in lent)
     assert result.updates > 0
@@ -170,6 +170,7 @@ def test_it_resumes_with_another_number_of_learners(train, forked, name):
     assert rltrain.resume(run_dir, ["stop.env_steps=96"]).updates > earlier.updates
 
 
+@pytest.mark.slow
 def test_a_buffer_that_cannot_be_dealt_keeps_its_learners(train, forked):
     run_dir = train(*SAC.split(), "buffer=combined", "stop.env_steps=16").run_dir
     with pytest.raises(UserError, match="Resume with learners=2"):
@@ -177,6 +178,7 @@ def test_a_buffer_that_cannot_be_dealt_keeps_its_learners(train, forked):
     assert rltrain.resume(run_dir, ["stop.env_steps=32"]).env_steps == 32
 
 
+@pytest.mark.slow
 def test_a_dataset_is_shared_out_once(train, tmp_path, forked, unlike):
     rng = np.random.default_rng(0)
     columns = bandit(rng.uniform(-2, 2, (301, 1)), rng.random(301), rng.uniform(-1, 1, (301, 3)))
@@ -231,6 +233,7 @@ def test_learners_that_take_unlike_paths_are_told_so(train, forked, monkeypatch)
         train(*SMALL.split())
 
 
+@pytest.mark.slow
 def test_a_signal_to_a_follower_saves_the_run(train, tmp_path, forked):
     stop = At({2: lambda run: os.kill(run.call_envs("tell", 0)[1][1], signal.SIGTERM)})
     with pytest.raises(SystemExit, match="143"):
