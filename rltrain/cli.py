@@ -15,7 +15,7 @@ def main() -> None:
     # Importing torch makes a great many lasting objects. Scanning them again and again costs a third of a second.
     gc.set_threshold(50_000)
     # So does collecting them at exit. But Triton, which exporting imports, reports its objects as leaks if they stay.
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     arguments = sys.argv[1:]
     command = "train"
     with report_errors():

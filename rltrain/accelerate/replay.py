@@ -21,7 +21,7 @@ WORTH_A_RECORD = 30
 _MOST_BYTES = 32 << 20  # beyond that the kernels take the time, and memory that is used again stays in the cache
 _COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
 _METHODS = {"copy_", "add_", "sub_", "mul_", "div_", "lerp_", "addcmul_", "addcdiv_", "zero_", "fill_"}
-type Step = Callable[[], object]
+type Kernel = Callable[[], object]
 
 
 def load(program: Program, arguments: list[Tensor]) -> Call:
@@ -43,7 +43,7 @@ def load(program: Program, arguments: list[Tensor]) -> Call:
 class _Steps(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.steps: list[Kernel] = []
         self._bytes = 0
 
     @classmethod
@@ -73,7 +73,7 @@ def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def _writing(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Step:
+def _writing(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Kernel:
     """A call that leaves the operator's result in `result`. Python's bindings take half the time of `torch.ops`."""
     if func in _COPIES:
         return functools.partial(result.copy_, args[0])
@@ -90,7 +90,7 @@ def _writing(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Step:
     return lambda: [kept.copy_(new) for kept, new in zip(result, call(), strict=True) if kept is not None]
 
 
-def _is_accepted(step: Step) -> bool:
+def _is_accepted(step: Kernel) -> bool:
     try:
         step()
     except TypeError, RuntimeError:
