@@ -66,11 +66,18 @@ class Accelerator:
         self.changes: dict[str, int] = {}
         """How often each Python value has changed. A checkpoint has it, so that the same steps are eager after it."""
         self.fallbacks: set[str] = set()
+        self.replayed: dict[int, tuple[Program, list[Tensor]]] | None = None
+        """Where it is a dict, replays leave their records there for `compile_ahead`."""
         self.eager_acting_seconds = 5e-5
         """About what compiling saves each time that the policy acts."""
 
     def __call__(self, function: Callable[..., Tree], *, can_wait: bool = True) -> Compiled:
         return Compiled(function, self, can_wait)
+
+    def compile_ahead(self) -> None:
+        """Have another process compile what has been replayed, so that it is ready when `compile` is set."""
+        while self.replayed:
+            cpu_library.prepare(*self.replayed.popitem()[1])
 
     def tensors(self, values: Tree) -> Tree:
         """Arrays or tensors, as tensors on the device."""
@@ -194,6 +201,8 @@ class _Variant:
         self._holds_within_epoch = watch.guards.test(by_plugin=True) if self._bound else self._holds
         written = [] if reason or self._holds() else watch.guards.broken()
         reason = reason or self._why_unsteady(written)
+        if not reason and self._replays and self._accelerator.replayed is not None:
+            self._accelerator.replayed[id(self)] = recording.program, inputs
         if not reason and self._waits and self._accelerator.starting:
             self._prepared = True
             cpu_library.prepare(recording.program, inputs)

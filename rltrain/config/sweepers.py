@@ -33,8 +33,8 @@ class PBTConfig(SearchConfig):
     _method_: str = "pbt"
     n_trials: int = setting(8, "Members of the population", at_least=2, at_most=100_000)
     rounds: int = setting(10, "Equal parts of the budget, between which members compare", at_least=2, at_most=10_000)
-    replace: float = setting(0.25, "This share of the members, the worst, copy the best", above=0, at_most=0.5)
-    factor: float = setting(2.0, "A copied setting is multiplied or divided by up to this", above=1, at_most=100)
+    replace: float = setting(0.5, "This share of the members, the worst, copy the best", above=0, at_most=0.5)
+    factor: float = setting(3.0, "A copied setting is multiplied or divided by up to this", above=1, at_most=100)
     replay: str | None = setting(None, "Train once by this schedule.json, in place of searching")
 
 

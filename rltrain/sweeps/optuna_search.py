@@ -61,7 +61,7 @@ class _Study:
             sampler = instantiate(arguments, _convert_="all")
         except InstantiationException as error:
             raise UserError(f"Optuna refuses hydra.sweeper.sampler: {error.__cause__ or error}") from None
-        direction = "minimize" if loop.objective.minimize else "maximize"
+        direction: Any = "minimize" if loop.objective.minimize else "maximize"
         self._study = optuna.create_study(
             storage=config.storage and _storage(config.storage),
             study_name=config.study_name,

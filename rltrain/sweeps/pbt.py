@@ -49,7 +49,7 @@ def search(loop: SearchLoop, config: PBTConfig) -> None:
         for member in members:
             member.donor, member.changes = None, []
             if ranked and member not in ranked[: len(members) - count]:
-                donor = ranked[int(rng.random() * min(count, len(ranked)))]
+                donor = ranked[int(rng.random() * min(max(1, count // 2), len(ranked)))]
                 lineage = lineages[donor.number]
                 changed = {
                     key: perturbed(donor.settings[key], space.dimensions[key], bounds, config.factor, rng)

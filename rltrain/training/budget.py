@@ -14,6 +14,8 @@ from rltrain.policy.module import PolicyModule
 from rltrain.trees import leaves
 
 _COMPILE_SECONDS, _LOOP_SECONDS = 12.0, 8.0  # a cold compile, about, and what a memory model adds to it
+HEAD_START = 0.2
+"""A run that compiles meanwhile begins to after this share of its wait, so that a very short run never does."""
 _FEWEST_STEPS = 10_000  # about what even an easy task takes to learn
 _THREAD_WORK = 4_000_000  # rows times weights of an update that keep one thread busy; above that a GPU pays too
 
@@ -84,6 +86,12 @@ def choose_device(requested: str, modules: Iterable[PolicyModule], job: int | No
     if requested == "cuda" and job is not None and (count := torch.cuda.device_count()) > 1:
         return f"cuda:{job % count}"
     return requested
+
+
+def compiles_meanwhile(config: Config, modules: Iterable[PolicyModule]) -> bool:
+    """Whether a second core can compile the replayed records. Those of memory models are unrolled, and of no use."""
+    alone = config.threads == config.learners == 1 and config.device == "cpu"
+    return alone and not any(module.model.seq_len for module in modules)
 
 
 def compile_after(config: Config, budget: Budget, modules: Iterable[PolicyModule], steps_per_action: int) -> float:

@@ -14,7 +14,7 @@ from rltrain.protocols import Sample
 from rltrain.support.console import command_line
 from rltrain.support.seeding import global_state, set_global_state
 from rltrain.training.assembly import Assembly
-from rltrain.training.budget import compile_after
+from rltrain.training.budget import HEAD_START, compile_after, compiles_meanwhile
 from rltrain.training.callbacks import Callback, EpisodeResult
 from rltrain.training.crew.leader import Leader
 from rltrain.training.crew.resizing import resize
@@ -63,6 +63,7 @@ class Session:
         self._hyperparameters = [module.hyperparameters for module in modules]
         self._accelerator = modules[0].accelerator
         self._compile_after = compile_after(config, parts.budget, modules, runner.steps_per_action)
+        self._accelerator.replayed = {} if compiles_meanwhile(config, modules) else None
 
     def open(self, state: dict[str, Any] | None, stack: contextlib.ExitStack) -> None:
         """Go back to a checkpoint, if there is one. Loggers are built after that, so they open on the true position."""
@@ -140,6 +141,8 @@ class Session:
         for hyperparameters in self._hyperparameters:
             hyperparameters.advance(progress=spent, steps=progress.steps)
         self._accelerator.compile = progress.updates >= self._compile_after
+        if progress.updates >= HEAD_START * self._compile_after:
+            self._accelerator.compile_ahead()
         self._accelerator.starting = not progress.updates
         self._accelerator.epoch += 1
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import rltrain
 from commands.support import weights
-from rltrain.accelerate import Accelerator, replay
+from rltrain.accelerate import Accelerator, cpu_library, programs, replay
 
 OPERATIONS = [
     lambda x: x.t().tanh(),
@@ -91,3 +91,20 @@ def test_a_loaded_policy_passes_to_a_replay_and_acts_the_same(train, replayed):
             eager.reset(), usual.reset()
         assert eager.act(obs) == usual.act(obs)
     assert replayed == [150 - replay.WORTH_A_RECORD]
+
+
+@pytest.mark.parametrize(("switch", "compiled"), [(20, 2), (1000, 0)])
+def test_what_a_run_switches_to_has_been_compiling_meanwhile(train, monkeypatch, switch, compiled):
+    prepared, loaded = set(), []
+
+    def load(program, arguments):
+        loaded.append(repr(cpu_library._jobs(program, arguments)) in prepared)
+        return programs.interpret(program, arguments)
+
+    monkeypatch.setattr(cpu_library, "prepare", lambda *job: prepared.add(repr(cpu_library._jobs(*job))))
+    monkeypatch.setattr(cpu_library, "load", load)
+    monkeypatch.setattr("rltrain.training.assembly.WORTH_A_RECORD", 2)
+    monkeypatch.setattr("rltrain.training.session.compile_after", lambda *_: switch)
+    small = ["model.hidden=[8]", "runner.num_envs=1", "runner.fragment_length=16", "algorithm.batch_size=16"]
+    train(*small, "compile=auto", "stop.updates=25")
+    assert all(loaded) and len(loaded) >= compiled and bool(prepared) == bool(compiled)
