@@ -66,7 +66,7 @@ def test_a_corridor_has_the_values_of_arithmetic(capsys, warnings, rule, value):
     assert found["logged_value"] == pytest.approx(total / 1000)
 
 
-def test_a_tank_in_raw_units_and_a_policy_far_from_its_log(capsys, warnings):
+def test_a_tank_in_raw_units_and_a_policy_far_from_its_log(capsys, warnings, monkeypatch):
     rng, steps = np.random.default_rng(0), []
     for _ in range(100):
         level = 4000.0
@@ -75,7 +75,9 @@ def test_a_tank_in_raw_units_and_a_policy_far_from_its_log(capsys, warnings):
             steps.append(([level], [flow], -1000 * (level - 5000) ** 2 / 1e3, [level := level + flow], False, t == 19))
     save(steps)
     options = ["eval.gamma=0.9", "dataset.action_bounds=[-1000,1000]"]
-    found = estimate(capsys, "rules.py:hold", *options)
+    with monkeypatch.context() as patch:
+        patch.setattr(fitted_q, "_ROUNDS", 8)  # as in use: unlike a table's, these features must be learned
+        found = estimate(capsys, "rules.py:hold", *options)
     assert found["estimated_value"] == pytest.approx(-1e6 / (1 - 0.9 / 4), rel=0.05) and not warnings
     assert found["logged_value"] < found["estimated_value_low"] and "importance_value" not in found
     assert estimate(capsys, "rules.py:flood", *options)["estimate_coverage"] < 0.2
