@@ -160,6 +160,27 @@ class Sample(NamedTuple):
     """The steps that algorithms' schedules should count, where that is not the number of fresh ones: 0 for a
     dataset's."""
 
+    @staticmethod
+    def joined(samples: Sequence[Sample]) -> Sample:
+        """Those of several workers or learners, as one."""
+        if len(samples) == 1:
+            return samples[0]
+        episodes = {name: Episodes.concatenate(parts) for name, parts in _by_key([s.episodes for s in samples]).items()}
+        finished = {
+            name: {key: np.concatenate(columns) for key, columns in _by_key(tables).items()}
+            for name, tables in _by_key([sample.finished for sample in samples]).items()
+        }
+        paces = [sample.pace for sample in samples if sample.pace is not None]
+        return Sample(episodes, finished, sum(sample.env_steps for sample in samples), sum(paces) if paces else None)
+
+
+def _by_key(mappings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    values: dict[str, list[Any]] = {}
+    for mapping in mappings:
+        for key, value in mapping.items():
+            values.setdefault(key, []).append(value)
+    return values
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunnerSetup:

@@ -7,13 +7,13 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rltrain import Episodes, PolicyModule, UserError, pickling, setting
+from rltrain import PolicyModule, UserError, pickling, setting
 from rltrain.protocols import Lineup, RunnerSetup, Sample
 from rltrain_plugins.runners.local import LocalConfig, LocalRunner
 from rltrain_plugins.runners.worker import Recipe
@@ -116,7 +116,7 @@ class WorkerRunner(LocalRunner):
         log("weight_bytes", self._weights.shared_bytes)
         log("fragment_bytes", pool.received_bytes)
         self._weights.shared_bytes = pool.received_bytes = 0
-        return _joined(fragments)
+        return Sample.joined(fragments)
 
     def _streamed(self, pool: StreamingPool) -> tuple[list[Sample], float]:
         """The first fragments to come, and the mean version of their weights."""
@@ -163,22 +163,3 @@ class WorkerRunner(LocalRunner):
 
     def close(self) -> None:
         self._open.close()
-
-
-def _joined(samples: Sequence[Sample]) -> Sample:
-    if len(samples) == 1:
-        return samples[0]
-    episodes = {policy: Episodes.concatenate(parts) for policy, parts in _by_key([s.episodes for s in samples]).items()}
-    finished = {
-        policy: {name: np.concatenate(columns) for name, columns in _by_key(tables).items()}
-        for policy, tables in _by_key([sample.finished for sample in samples]).items()
-    }
-    return Sample(episodes, finished, sum(sample.env_steps for sample in samples))
-
-
-def _by_key(mappings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    values: dict[str, list[Any]] = {}
-    for mapping in mappings:
-        for key, value in mapping.items():
-            values.setdefault(key, []).append(value)
-    return values

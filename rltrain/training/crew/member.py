@@ -1,13 +1,10 @@
 """What every learner does, the first and its followers alike."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
-
-import numpy as np
+from collections.abc import Mapping
+from typing import cast
 
 from rltrain.accelerate.peers import Peers
-from rltrain.episodes.columnar import Episodes
 from rltrain.episodes.values import object_array
 from rltrain.protocols import Sample
 from rltrain.support.pickling import portable
@@ -42,7 +39,7 @@ class Member:
             if not from_dataset:
                 counts = [len(sample.episodes.get(name, ())) for sample in samples]
                 learner.own_chunks = slice(sum(counts[: peers.rank]), sum(counts[: peers.rank + 1]))
-        return own if from_dataset else _joined(samples)
+        return own if from_dataset else Sample.joined(samples)
 
     def settle(self, signal: int | None = None) -> int | None:
         """End an iteration's learning. The first learner gets the others' metrics, and any signal that they got."""
@@ -69,21 +66,3 @@ class Member:
         first = rank * self._runner.steps_per_action
         finished = {name: {**table, "env": table["env"] + first} for name, table in sample.finished.items()}
         return sample._replace(episodes=episodes, finished=finished)
-
-
-def _joined(samples: Sequence[Sample]) -> Sample:
-    episodes = {name: Episodes.concatenate(parts) for name, parts in _by_key([s.episodes for s in samples]).items()}
-    finished = {
-        name: {key: np.concatenate(columns) for key, columns in _by_key(tables).items()}
-        for name, tables in _by_key([sample.finished for sample in samples]).items()
-    }
-    paces = [sample.pace for sample in samples if sample.pace is not None]
-    return Sample(episodes, finished, sum(sample.env_steps for sample in samples), sum(paces) if paces else None)
-
-
-def _by_key(mappings: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    values: dict[str, list[Any]] = {}
-    for mapping in mappings:
-        for key, value in mapping.items():
-            values.setdefault(key, []).append(value)
-    return values
