@@ -93,7 +93,7 @@ def summary(row: dict) -> str:
 def race() -> None:
     python, ours, theirs, capped = peer_python("rllib"), [], [], 0
     for seed in SEEDS:
-        stops = [f"stop.episode_return={GOAL}", "stop.env_steps=100000", "eval.episodes=0"]
+        stops = [f"stop.episode_return={GOAL}", "stop.env_steps=300000", "eval.episodes=0"]
         seconds, row = with_rltrain(f"seed={seed}", *stops)
         ours.append(seconds if row["stop_reason"] == "episode_return" else math.inf)
         peer = measure([python, HERE / "peers/rllib_appo_peer.py", seed, GOAL, CAP_SECONDS, ENV_RUNNERS])
