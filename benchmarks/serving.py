@@ -40,7 +40,9 @@ def rltrain_checkpoint(overrides: list[str]) -> Callable[[], object]:
         def save(self, state: dict, *, iteration: int) -> None:
             Checkpoints(Path(tempfile.mkdtemp(dir=folder)), keep=1).save(state, iteration=iteration)
 
-    session = Session(parts, folder, {}, Saver(config.checkpoint, folder, parts.roster, Scattered(folder, keep=1)))
+    saver = Saver(config.checkpoint, folder, parts.roster, Scattered(folder, keep=1), {})
+    session = Session(parts, folder, {}, saver, {})
+    session.open(None, KEPT)
     session.start()
     drive(parts.runner, parts.learners, session)
     return session.save
@@ -56,7 +58,9 @@ def rltrain_operations(folder: str) -> dict[str, Callable[[], object]]:
     replaying = ["algorithm=sac", "runner.num_envs=10", "runner.fragment_length=100", f"stop.env_steps={STEPS}"]
     replaying.append(f"algorithm.learning_starts={STEPS - 1}")
     replaying += ["model.hidden=[256,256]", "model.activation=relu", "buffer.n_step=1"]
-    run_dir = rltrain.train([*quiet, "stop.env_steps=1", f"hydra.run.dir={folder}/ppo"]).run_dir
+    run_dir = rltrain.train(
+        [*(line for line in quiet if line != "compile=false"), "stop.env_steps=1", f"hydra.run.dir={folder}/ppo"]
+    ).run_dir
     policy, saved = rltrain.load_policy(run_dir), SavedRun(run_dir, ["eval.episodes=50"])
     compiled = rltrain.load_policy(run_dir, compile=True)
     evaluator = Evaluator(
