@@ -80,11 +80,13 @@ def _writing(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Kerne
     name = func.overloadpacket.__name__
     binding = getattr(torch._C._VariableFunctions, name, None) or getattr(torch._C._nn, name, None)
     can_repeat = torch.Tag.nondeterministic_seeded not in func.tags and not func._schema.is_mutable
-    calls = [functools.partial(binding, *args, **kwargs)] if binding and can_repeat else []
-    for step in (functools.partial(call, out=result) for call in calls):
-        if _is_accepted(step):
-            return step
-    call = next(filter(_is_accepted, calls), functools.partial(func._op, *args, **kwargs))
+    call = functools.partial(func._op, *args, **kwargs)
+    if binding and can_repeat:
+        bound = functools.partial(binding, *args, **kwargs)
+        if _is_accepted(in_place := functools.partial(bound, out=result)):
+            return in_place
+        if _is_accepted(bound):
+            call = bound
     if isinstance(result, Tensor):
         return lambda: result.copy_(call())
     return lambda: [kept.copy_(new) for kept, new in zip(result, call(), strict=True) if kept is not None]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -231,9 +232,12 @@ def _settle_hardware(
     torch.set_num_threads(1)
 
     def build(device: str) -> Roster:
-        accelerator = Accelerator(device, cuda_graphs=config.compile != "false", strict=config.compile == "true")
-        if config.compile == "auto" and config.learners == 1 and device == "cpu":
-            accelerator.replay_after = WORTH_A_RECORD
+        accelerator = Accelerator(
+            device,
+            cuda_graphs=config.compile != "false",
+            strict=config.compile == "true",
+            replay_after=WORTH_A_RECORD if config.compile == "auto" and config.learners == 1 else math.inf,
+        )
         return build_roster(config, runner.agents(), accelerator, problem, stored)
 
     roster = build("cpu")
