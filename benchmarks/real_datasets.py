@@ -136,8 +136,16 @@ def by_d3rlpy(folder: Path) -> Report:
 
 
 def by_pandas(folder: Path) -> Report:
-    """Text logs of eight envs. The peer only parses them, and finds no episodes."""
+    """Text logs of eight envs. pandas parses them, and d3rlpy finds the episodes."""
     import pandas as pd
+    from d3rlpy.dataset import MDPDataset
+
+    def episodes(read: Callable[[Path], Any], path: Path) -> MDPDataset:
+        table = read(path).sort_values("env_id", kind="stable")
+        obs = np.array(table["obs"].tolist()) if "obs" in table else table.filter(like="obs_")
+        return MDPDataset(
+            *(np.asarray(part, np.float32) for part in (obs, table[["action"]], table["reward"], table["done"]))
+        )
 
     report: Report = {}
     for copies in COPIES:
@@ -156,7 +164,7 @@ def by_pandas(folder: Path) -> Report:
         }
         for suffix, read in readers.items():
             path = folder / f"x{copies}.{suffix}"
-            report[path.name] = {"env": "Pendulum-v1", "seconds": cpu_seconds(partial(read, path))}
+            report[path.name] = {"env": "Pendulum-v1", "seconds": cpu_seconds(partial(episodes, read, path))}
     return report
 
 

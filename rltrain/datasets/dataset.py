@@ -178,9 +178,14 @@ class _EpisodeNumbers:
 
     def __call__(self, columns: list[np.ndarray]) -> np.ndarray:
         firsts = np.flatnonzero(np.append(True, np.any([ids[1:] != ids[:-1] for ids in columns], axis=0)))
-        keys = zip(*(ids[firsts].tolist() for ids in columns), strict=True)
-        numbers = [self._known.setdefault(key, len(self._known)) for key in keys]
-        return np.repeat(numbers, np.diff(firsts, append=len(columns[0])))
+        codes = np.zeros(len(firsts), np.int64)
+        for ids in (column[firsts] for column in columns):  # interleaved envs change the id in every row
+            ranks = np.unique_inverse(ids.astype(str) if ids.dtype.hasobject else ids).inverse_indices
+            _, seen_at, codes = np.unique(codes * len(firsts) + ranks, return_index=True, return_inverse=True)
+        order, numbers = np.argsort(seen_at), np.empty(len(seen_at), np.int64)
+        keys = zip(*(column[firsts[seen_at[order]]].tolist() for column in columns), strict=True)
+        numbers[order] = [self._known.setdefault(key, len(self._known)) for key in keys]
+        return np.repeat(numbers[codes], np.diff(firsts, append=len(columns[0])))
 
 
 def _blocks(table: Table, names: Sequence[str], labels: Sequence[str]) -> Iterator[Block]:

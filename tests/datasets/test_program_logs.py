@@ -14,14 +14,14 @@ from datasets.logs import cells, flat, packed, stories, stories_of, take, write
 from rltrain import UserError, read_dataset
 from rltrain.datasets import dataset, table
 from rltrain.spaces import Spaces
-from rltrain_plugins.datasets import arrays, plain_csv, rllib_json, spreadsheet
+from rltrain_plugins.datasets import arrays, plain_csv, plain_json, rllib_json, spreadsheet
 
 TOLD = stories(np.random.default_rng(2), 6)
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    for module in (dataset, arrays, spreadsheet, rllib_json):
+    for module in (dataset, arrays, spreadsheet, rllib_json, plain_json):
         monkeypatch.setattr(module, "BLOCK_BYTES", 700)
     monkeypatch.setattr(plain_csv, "BLOCK_BYTES", 2000)
 
@@ -173,6 +173,31 @@ def test_steps_as_compressed_text(tmp_path, small_blocks, suffix, ending, opener
         path.write_bytes(path.read_bytes()[:-20])
         with pytest.raises(UserError, match="cut off"):
             read_dataset(path)
+
+
+@pytest.mark.parametrize(
+    ("odd", "complaint"),
+    [
+        ('{"obs":{"at":[8,1]},"action":0,"reward":0.5,"done":false}', None),
+        ('\n{"done":0,"note":[{}],"reward":0.5,"action":0,"obs":{"at":[8,1]}}', None),
+        ('{"obs":{"at":[8]},"action":0,"reward":1,"done":false}', "line 9: 'obs/at' holds \\[8\\]"),
+        ('{"obs":{"at":[8,null]},"action":0,"reward":1,"done":false}', "line 9: 'obs/at' holds \\[8, null"),
+        ('{"obs":null,"action":0,"reward":1,"done":false}', "line 9: 'obs/at' holds null"),
+        ('{"obs":{"at":[8,1]},"action":0,"reward":"1","done":false}', "line 9: 'reward' holds"),
+        ('{"obs":{"at":[8,1]},"action":0,"reward":1,"done":false}' * 2, "line 9 is cut off or is not JSON"),
+    ],
+)
+def test_a_line_unlike_the_first_is_read_or_named_in_any_block(tmp_path, monkeypatch, odd, complaint):
+    monkeypatch.setattr(plain_json, "BLOCK_BYTES", 150)
+    lines = [json.dumps({"obs": {"at": [i, 1]}, "action": 0, "reward": 1, "done": i == 11}) for i in range(12)]
+    (path := tmp_path / "log.jsonl").write_text("\n".join([*lines[:8], odd, *lines[9:]]))
+    if complaint:
+        with pytest.raises(UserError, match=complaint):
+            read_dataset(path)
+    else:
+        episodes = read_dataset(path)
+        assert episodes.columns["obs"]["at"][:12].tolist() == [[i, 1] for i in range(12)]
+        assert episodes.returns().tolist() == [11.5]
 
 
 def test_a_step_that_lacks_a_value_is_named(tmp_path):

@@ -1,5 +1,6 @@
 """JSON Lines: a step on each line, or as RLlib writes them a batch, with a list or a packed array for each column."""
 
+import contextlib
 import itertools
 import json
 from collections import Counter
@@ -20,13 +21,14 @@ _LINE = 1 << 32  # a place is a line's number times this, plus the row in its ba
 class RllibTable(Table):
     suffixes = (".json", ".jsonl", ".ndjson")
     textual = True
+    damage = (*Table.damage, RecursionError)
 
     def __init__(self, config: DatasetConfig, path: Path) -> None:
         super().__init__(config, path)
         first = next(self._records(), None)
         if first is None:
             raise self.error("the file is empty. Remove it, or export it again.")
-        record = first[1]
+        record = self._first = first[1]
         self._paths = _paths(record)
         if record.get("agent_id", "") is None:  # as RLlib writes for a single agent
             del self._paths["agent_id"]
@@ -49,10 +51,10 @@ class RllibTable(Table):
             return f"line {line}" + (f", entry {entry} (counting from 0)" if entry else "")
         return "line {}, row {} of its batch (counting from 0)".format(*divmod(place, _LINE))
 
-    def _records(self) -> Iterator[tuple[int, dict[str, Any], int]]:
+    def _records(self, skipped: int = 0) -> Iterator[tuple[int, dict[str, Any], int]]:
         """Each with its place and its size in the file."""
         with self.open_text() as file:
-            for number, line in enumerate(file, 1):
+            for number, line in itertools.islice(enumerate(file, 1), skipped, None):
                 if line.isspace():
                     continue
                 if line.rstrip() in ("[", "{"):  # one document, written with an indent
@@ -80,7 +82,19 @@ class RllibTable(Table):
         return (self._step_blocks if self._stepwise else self._batch_blocks)(names, labels)
 
     def _step_blocks(self, names: Sequence[str], labels: Collection[str]) -> Iterator[Block]:
-        records, unpacker = self._records(), Unpacker(self)
+        """Arrow reads three times as fast, up to the first block with a line that needs a closer look."""
+        from rltrain_plugins.datasets.plain_json import plain_batches  # here, since every dataset imports every reader
+
+        done = 0
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
+            for arrays in plain_batches(self.open_text(), self._first, [self._paths[name] for name in names]):
+                columns: dict[str, Tree] = dict(zip(names, arrays, strict=True))
+                if any(columns[name].dtype.kind == "U" for name in names if name not in labels):
+                    raise ValueError("a column is packed, or holds text")
+                yield Block(columns, (done + 1 + np.arange(len(arrays[0]))) * _LINE)
+                done += len(arrays[0])
+            return
+        records, unpacker = self._records(done), Unpacker(self)
         for first in records:
             places, steps, _ = zip(first, *itertools.islice(records, BLOCK_BYTES // 16 // first[2]), strict=True)
             columns = {}
