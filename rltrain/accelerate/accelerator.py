@@ -66,8 +66,8 @@ class Accelerator:
         self.changes: dict[str, int] = {}
         """How often each Python value has changed. A checkpoint has it, so that the same steps are eager after it."""
         self.fallbacks: set[str] = set()
-        self.replayed: dict[int, tuple[Program, list[Tensor]]] | None = None
-        """Where it is a dict, replays leave their records there for `compile_ahead`."""
+        self.replayed: dict[int, tuple[Program, list[Tensor], int]] | None = None
+        """Where it is a dict, replays leave their records there for `compile_ahead`, and keep to one thread."""
         self.eager_acting_seconds = 5e-5
         """About what compiling saves each time that the policy acts."""
 
@@ -118,7 +118,7 @@ class Compiled:
 
     def __init__(self, function: Callable[..., Tree], accelerator: Accelerator, can_wait: bool) -> None:
         self._accelerator = accelerator
-        self._new_variant = functools.partial(_Variant, function, accelerator, can_wait)
+        self._function, self._can_wait = function, can_wait
         self._variants: dict[Any, _Variant] = {}
 
     def __call__(self, *arguments: Tree) -> Tree:
@@ -140,6 +140,13 @@ class Compiled:
         """For a function with no arguments or result: makes so many calls in a row."""
         return self._new_variant(bound=True).repeat
 
+    def _new_variant(self, *, bound: bool) -> _Variant:
+        accelerator = self._accelerator
+        if accelerator.compile or accelerator.cuda_graphs:
+            return _Variant(self._function, accelerator, self._can_wait, bound)
+        kind = _Replay if accelerator.replayed is None else _ReplayWhileCompiling
+        return kind(self._function, accelerator, False, bound)
+
 
 def _describe(tree: Tree, inputs: list[Tensor], layout: list[Any]) -> None:
     named = isinstance(tree, dict)
@@ -155,13 +162,14 @@ def _describe(tree: Tree, inputs: list[Tensor], layout: list[Any]) -> None:
 class _Variant:
     """The function at one set of shapes."""
 
-    def __init__(self, function: Callable[..., Tree], accelerator: Accelerator, can_wait: bool, *, bound: bool) -> None:
+    _exact = False
+
+    def __init__(self, function: Callable[..., Tree], accelerator: Accelerator, can_wait: bool, bound: bool) -> None:
         self._function, self._accelerator, self._bound = function, accelerator, bound
         self._on_cpu = accelerator.device.type == "cpu"
-        self._replays = not (accelerator.compile or accelerator.cuda_graphs)
-        """A replay equals eager code, so the user is told nothing of it, and a checkpoint holds nothing."""
-        self._waits, self._prepared = can_wait and self._on_cpu and not (accelerator.interpret or self._replays), False
-        self._eager_calls = accelerator.replay_after if self._replays else 0
+        self._waits, self._prepared = can_wait and self._on_cpu and not accelerator.interpret, False
+        self._eager_calls: float = 0
+        self._builders, self._fall_back = accelerator.builders, accelerator.fall_back
         self._changes = collections.Counter(accelerator.changes)
         self._run: Call | None = None
         self._result: Tree = None
@@ -194,22 +202,19 @@ class _Variant:
         watch, exchange = Watch(self._function), Exchange.current.get()
         with exchange.taping() if exchange else nullcontext():
             recording = observe(
-                self._function, self._on_device(arguments), self._accelerator.device, watch, unroll=self._replays
+                self._function, self._on_device(arguments), self._accelerator.device, watch, unroll=self._exact
             )
         reason = recording.refusal or watch.refusal(recording.reached)
         self._guards, self._holds, self._epoch = watch.guards, watch.guards.test(), -1
         self._holds_within_epoch = watch.guards.test(by_plugin=True) if self._bound else self._holds
         written = [] if reason or self._holds() else watch.guards.broken()
         reason = reason or self._why_unsteady(written)
-        if not reason and self._replays and self._accelerator.replayed is not None:
-            self._accelerator.replayed[id(self)] = recording.program, inputs
         if not reason and self._waits and self._accelerator.starting:
             self._prepared = True
-            cpu_library.prepare(recording.program, inputs)
+            cpu_library.prepare(recording.program, inputs, torch.get_num_threads())
         elif reason := reason or self._build(recording, inputs, exchange):
             self._eager_calls = math.inf
-            if not self._replays:
-                self._accelerator.fall_back(reason)
+            self._fall_back(reason)
         result = recording.result if self._run is None or exchange else self._result
         if exchange and exchange.all_repeat(self._run is not None) and self._run is not None:
             recording.undo()
@@ -230,17 +235,16 @@ class _Variant:
         self._run, saved = None, self._accelerator.changes
         for key, guard in {guard.site.key: guard for guard in broken}.items():
             self._changes[key] += 1
-            if not (guard.blank or self._replays):  # a cache is filled again after a resume
+            if not (guard.blank or self._exact):  # a cache is filled again after a resume
                 saved[key] = max(saved.get(key, 0), self._changes[key])
 
     def _build(self, recording: Recording, inputs: list[Tensor], exchange: Exchange | None) -> str | None:
         """Make the recorded call again with the fastest builder that gets it right, or say why none does."""
         check, failures = Check(recording, inputs), list[str]()
-        builders = {"a replay": replay.load} if self._replays else self._accelerator.builders()
-        for name, build in builders.items():
+        for name, build in self._builders().items():
             try:
                 with exchange.rehearsing() if exchange else nullcontext():
-                    check.run(run := build(recording.program, inputs), exactly=self._replays)
+                    check.run(run := build(recording.program, inputs), exactly=self._exact)
             except cpu_library.NoCompiler as error:
                 return str(error)
             except Exception as error:
@@ -257,3 +261,35 @@ class _Variant:
 
     def _on_device(self, arguments: Tree) -> Tree:
         return tree_map(lambda tensor: tensor.to(self._accelerator.device).contiguous(), arguments)
+
+
+class _Replay(_Variant):
+    """It equals eager code, so the user is told nothing of it, and a checkpoint holds nothing."""
+
+    _exact = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._eager_calls = self._accelerator.replay_after
+        self._builders, self._fall_back = lambda: {"a replay": replay.load}, lambda reason: None
+
+
+class _ReplayWhileCompiling(_Replay):
+    """Threads that shared a core with the compiler would wait for each other at every operation."""
+
+    _threads = 1
+
+    def call(self, arguments: Tree, inputs: list[Tensor]) -> Tree:
+        self._threads = torch.get_num_threads()
+        if self._threads == 1:
+            return super().call(arguments, inputs)
+        torch.set_num_threads(1)
+        try:
+            return super().call(arguments, inputs)
+        finally:
+            torch.set_num_threads(self._threads)
+
+    def _build(self, recording: Recording, inputs: list[Tensor], exchange: Exchange | None) -> str | None:
+        assert self._accelerator.replayed is not None
+        self._accelerator.replayed[id(self)] = recording.program, inputs, self._threads
+        return super()._build(recording, inputs, exchange)

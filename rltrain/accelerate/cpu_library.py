@@ -34,7 +34,7 @@ class NoCompiler(CompileError):
 
 
 def load(program: Program, arguments: list[Tensor]) -> Call:
-    *loops, whole = _jobs(program, arguments)
+    *loops, whole = _jobs(program, arguments, torch.get_num_threads())
     _start(loops)
 
     def repeat(source: str, times: int, read: list[Tensor], written: list[Tensor]) -> list[Tensor]:
@@ -45,9 +45,9 @@ def load(program: Program, arguments: list[Tensor]) -> Call:
     return call
 
 
-def prepare(program: Program, arguments: list[Tensor]) -> None:
+def prepare(program: Program, arguments: list[Tensor], threads: int) -> None:
     """Start compiling what `load` will be asked for. If that fails, `load` meets the failure again and reports it."""
-    _start(_jobs(program, arguments))
+    _start(_jobs(program, arguments, threads))
 
 
 def _start(jobs: list[Job]) -> None:
@@ -60,10 +60,10 @@ def _start(jobs: list[Job]) -> None:
             threading.Thread(target=provide, args=[job], daemon=True).start()
 
 
-def _jobs(program: Program, arguments: list[Tensor]) -> list[Job]:
+def _jobs(program: Program, arguments: list[Tensor], threads: int) -> list[Job]:
     def job(source: str, arguments: list[Tensor], fixed: list[Tensor], results: int) -> Job:
         inputs = [(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for tensor in arguments + fixed]
-        counts = {"arguments": len(arguments), "results": results, "threads": torch.get_num_threads()}
+        counts = {"arguments": len(arguments), "results": results, "threads": threads}
         return {"source": source, "inputs": inputs, **counts}
 
     loops = [job(source, tensors, [], 0) for source, tensors in program.loops.items()]

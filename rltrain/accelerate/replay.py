@@ -77,6 +77,12 @@ def _writing(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Kerne
     """A call that leaves the operator's result in `result`. Python's bindings take half the time of `torch.ops`."""
     if func in _COPIES:
         return functools.partial(result.copy_, args[0])
+    if func is torch.ops.aten.relu.default:  # which is this, but takes no `out`
+        func, args = torch.ops.aten.clamp_min.default, (*args, 0)
+    if isinstance(result, Tensor) and (writing := getattr(func.overloadpacket, "grad_input", None)):
+        in_place = functools.partial(writing._op, *args, **kwargs, grad_input=result)  # a backward pass's `out`
+        if _is_accepted(in_place):
+            return in_place
     name = func.overloadpacket.__name__
     binding = getattr(torch._C._VariableFunctions, name, None) or getattr(torch._C._nn, name, None)
     can_repeat = torch.Tag.nondeterministic_seeded not in func.tags and not func._schema.is_mutable

@@ -14,9 +14,9 @@ from rltrain.policy.module import PolicyModule
 from rltrain.trees import leaves
 
 _COMPILE_SECONDS, _LOOP_SECONDS = 12.0, 8.0  # a cold compile, about, and what a memory model adds to it
-HEAD_START = 0.2
+HEAD_START = 0.1
 """A run that compiles meanwhile begins to after this share of its wait, so that a very short run never does."""
-_FEWEST_STEPS = 10_000  # about what even an easy task takes to learn
+_ENV_SECONDS = 2e-5  # a step of Box2D or MuJoCo
 _THREAD_WORK = 4_000_000  # rows times weights of an update that keep one thread busy; above that a GPU pays too
 
 
@@ -89,13 +89,16 @@ def choose_device(requested: str, modules: Iterable[PolicyModule], job: int | No
 
 
 def compiles_meanwhile(config: Config, modules: Iterable[PolicyModule]) -> bool:
-    """Whether a second core can compile the replayed records. Those of memory models are unrolled, and of no use."""
-    alone = config.threads == config.learners == 1 and config.device == "cpu"
-    return alone and not any(module.model.seq_len for module in modules)
+    """Whether a run that waits can spare a core to compile its records. Memory models' are unrolled, and of no use."""
+    if config.learners > 1 or config.device != "cpu":
+        return False
+    return all(
+        not module.model.seq_len and (config.threads == 1 or _work(module) < 4 * _THREAD_WORK) for module in modules
+    )
 
 
 def compile_after(config: Config, budget: Budget, modules: Iterable[PolicyModule], steps_per_action: int) -> float:
-    """The number of updates after which to compile: 0, infinity, or for a run of unknown length the break-even point.
+    """The number of updates after which to compile: 0, infinity, or a wait for a run that a return may end.
 
     It depends on the config alone, never on timing or on the cache, so that a seed reproduces.
     """
@@ -115,5 +118,9 @@ def compile_after(config: Config, budget: Budget, modules: Iterable[PolicyModule
     updates = min(budget.updates, budget.env_steps * updates_per_step)
     if updates < break_even or budget.seconds < 2 * cost:
         return math.inf
-    may_end_sooner = config.stop.episode_return is not None and _FEWEST_STEPS * updates_per_step < break_even
-    return break_even if may_end_sooner else 0
+    if config.stop.episode_return is None:
+        return 0
+    if not compiles_meanwhile(config, modules):
+        return break_even
+    # Until the other process is done, about. An update and its acting take half as long again as compiling saves.
+    return cost / (1.5 * saving + (_ENV_SECONDS / updates_per_step if steps_per_action else 0))

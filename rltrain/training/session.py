@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,8 @@ class Session:
         self._hyperparameters = [module.hyperparameters for module in modules]
         self._accelerator = modules[0].accelerator
         self._compile_after = compile_after(config, parts.budget, modules, runner.steps_per_action)
-        self._accelerator.replayed = {} if compiles_meanwhile(config, modules) else None
+        if 0 < self._compile_after < math.inf and compiles_meanwhile(config, modules):
+            self._accelerator.replayed = {}
 
     def open(self, state: dict[str, Any] | None, stack: contextlib.ExitStack) -> None:
         """Go back to a checkpoint, if there is one. Loggers are built after that, so they open on the true position."""

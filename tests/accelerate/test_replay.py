@@ -93,12 +93,12 @@ def test_a_loaded_policy_passes_to_a_replay_and_acts_the_same(train, replayed):
     assert replayed == [150 - replay.WORTH_A_RECORD]
 
 
-@pytest.mark.parametrize(("switch", "compiled"), [(20, 2), (1000, 0)])
-def test_what_a_run_switches_to_has_been_compiling_meanwhile(train, monkeypatch, switch, compiled):
+@pytest.mark.parametrize(("switch", "threads", "compiled"), [(20, 1, 2), (20, 2, 2), (1000, 1, 0)])
+def test_what_a_run_switches_to_has_been_compiling_meanwhile(train, monkeypatch, switch, threads, compiled):
     prepared, loaded = set(), []
 
     def load(program, arguments):
-        loaded.append(repr(cpu_library._jobs(program, arguments)) in prepared)
+        loaded.append(repr(cpu_library._jobs(program, arguments, torch.get_num_threads())) in prepared)
         return programs.interpret(program, arguments)
 
     monkeypatch.setattr(cpu_library, "prepare", lambda *job: prepared.add(repr(cpu_library._jobs(*job))))
@@ -106,5 +106,5 @@ def test_what_a_run_switches_to_has_been_compiling_meanwhile(train, monkeypatch,
     monkeypatch.setattr("rltrain.training.assembly.WORTH_A_RECORD", 2)
     monkeypatch.setattr("rltrain.training.session.compile_after", lambda *_: switch)
     small = ["model.hidden=[8]", "runner.num_envs=1", "runner.fragment_length=16", "algorithm.batch_size=16"]
-    train(*small, "compile=auto", "stop.updates=25")
+    train(*small, "compile=auto", f"threads={threads}", "stop.updates=25")
     assert all(loaded) and len(loaded) >= compiled and bool(prepared) == bool(compiled)

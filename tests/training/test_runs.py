@@ -121,14 +121,14 @@ def test_auto_compiles_only_runs_long_enough_to_gain(overrides, expected):
     assert compile_after(config, Budget.of(config.stop, online=True), [module], 16) == expected
 
 
-def test_a_run_that_a_return_may_end_waits_to_compile_only_where_its_updates_are_cheap():
+def test_a_run_that_a_return_may_end_waits_for_fewer_updates_the_more_each_costs():
     def wait(*overrides):
         module, _ = module_for(None, *overrides)
         config = config_of(*overrides, "stop.episode_return=0")
         return compile_after(config, Budget.of(config.stop, online=True), [module], 1)
 
-    assert wait("algorithm=sac", "env.id=Pendulum-v1", "model.hidden=[256,256]", "algorithm.batch_size=256") == 0
-    assert 1000 < wait("algorithm=dqn") < math.inf
+    sac = ["algorithm=sac", "env.id=Pendulum-v1"]
+    assert 0 < wait(*sac, "model.hidden=[1024,1024]") < 1000 < wait(*sac) < wait("algorithm=dqn") < math.inf
 
 
 @pytest.mark.parametrize(("algorithm", "expected"), [("sac", math.inf), ("cql", 0)])

@@ -12,7 +12,6 @@ import torch
 
 from rltrain import Batch, BatchSpec, Episodes, Problem, StampedRows, UserError, check_ranges, setting
 from rltrain.trees import Tree
-from rltrain_plugins.buffers.kernels import kernel
 
 from .batches import BatchMaker, reach
 from .contents import chains
@@ -188,7 +187,9 @@ class ReplayBuffer(ABC):
 
     def _draw_uniformly(self, count: int) -> np.ndarray:
         """Ids of the newest `len(self)` steps, with replacement. `Generator.integers` alone takes longer than this."""
-        return _scale(self._random.random(count), self._ring.added - len(self), len(self))
+        ids = (self._random.random(count) * len(self)).astype(np.int64)
+        ids += self._ring.added - len(self)
+        return ids
 
     def _read(self, column: str, slots: np.ndarray, key: str | None = None) -> np.ndarray:
         """What the rows at these slots hold: a step, and the observation that it led to."""
@@ -206,11 +207,3 @@ class ReplayBuffer(ABC):
         batch["weights"] = torch.from_numpy(self._equal_weights[: len(ids)].copy() if weights is None else weights)
         batch["index"] = torch.from_numpy(ids)
         return batch
-
-
-@kernel()
-def _scale(fractions: np.ndarray, first: int, count: int) -> np.ndarray:
-    ids = np.empty(len(fractions), np.int64)
-    for i in range(len(ids)):
-        ids[i] = first + int(fractions[i] * count)
-    return ids
