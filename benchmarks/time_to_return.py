@@ -53,7 +53,9 @@ def zoo_settings(task: Task) -> dict:
     return {name.split("-v")[0]: zoo for name, zoo in yaml.safe_load(file.read_text()).items()}[task.env.split("-v")[0]]
 
 
-def with_peer(peer: str, task: Task, seconds: float, seed: int) -> dict:
+def with_peer(peer: str, task: Task, seconds: float, earlier: Runs, seed: int) -> dict:
+    if len(earlier) == 2 and all(run["reached"] for run in earlier):  # a longer run would not move the median
+        seconds = max(run["seconds"] for run in earlier)
     race = {"algorithm": task.algorithm, "env": task.env, "steps": task.steps, "zoo": zoo_settings(task), "seed": seed}
     race |= {"goal": goal(task), "episodes": EPISODES, "every": task.steps // EVALUATIONS}
     python, library = peer_python(PEERS[peer][0]), PEERS[peer][1]
@@ -85,7 +87,7 @@ def race(task: Task, options: argparse.Namespace) -> dict[str, dict]:
         results["warm"] = three("warm", lambda seed: with_rltrain(task, seed, "compile=true", cache=cache))
     limit = options.patience * results["first"]["seconds"]
     for peer in PEERS:  # only the faster one counts
-        results[peer] = three(peer, functools.partial(with_peer, peer, task, limit))
+        results[peer] = three(peer, functools.partial(with_peer, peer, task, limit, saved.setdefault(peer, [])))
         limit = min(limit, results[peer]["seconds"]) if results[peer]["reached"] else limit
     return results
 
