@@ -5,13 +5,14 @@ allocated. The results are eager code's, bit for bit.
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rltrain.accelerate import programs
 from rltrain.accelerate.programs import Call, CompileError, Program
@@ -79,18 +80,21 @@ def _writing(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Kerne
         return functools.partial(result.copy_, args[0])
     if func is torch.ops.aten.relu.default:  # which is this, but takes no `out`
         func, args = torch.ops.aten.clamp_min.default, (*args, 0)
-    if isinstance(result, Tensor) and (writing := getattr(func.overloadpacket, "grad_input", None)):
-        in_place = functools.partial(writing._op, *args, **kwargs, grad_input=result)  # a backward pass's `out`
-        if _is_accepted(in_place):
-            return in_place
+    trial = tree_map_only(Tensor, torch.empty_like, result)  # a call that is refused may have resized it
+    if isinstance(result, Tensor) and (backward := getattr(func.overloadpacket, "grad_input", None)):
+        writing = functools.partial(backward._op, *args, **kwargs)
+        if _is_accepted(writing, grad_input=trial):
+            return functools.partial(writing, grad_input=result)
     name = func.overloadpacket.__name__
     binding = getattr(torch._C._VariableFunctions, name, None) or getattr(torch._C._nn, name, None)
     can_repeat = torch.Tag.nondeterministic_seeded not in func.tags and not func._schema.is_mutable
     call = functools.partial(func._op, *args, **kwargs)
     if binding and can_repeat:
-        bound = functools.partial(binding, *args, **kwargs)
-        if _is_accepted(in_place := functools.partial(bound, out=result)):
-            return in_place
+        # A binding's defaults need not be the operator's: that of `mse_loss` reduces nothing.
+        defaults = {a.name: a.default_value for a in func._schema.arguments[len(args) :] if a.default_value is not None}
+        bound = functools.partial(binding, *args, **(defaults | kwargs))
+        if _is_accepted(bound, out=trial):
+            return functools.partial(bound, out=result)
         if _is_accepted(bound):
             call = bound
     if isinstance(result, Tensor):
@@ -98,9 +102,10 @@ def _writing(func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Kerne
     return lambda: [kept.copy_(new) for kept, new in zip(result, call(), strict=True) if kept is not None]
 
 
-def _is_accepted(step: Kernel) -> bool:
+def _is_accepted(step: Callable[..., object], **outputs: Any) -> bool:
     try:
-        step()
-    except TypeError, RuntimeError:
+        with warnings.catch_warnings(action="error"):  # it would warn at every call
+            step(**outputs)
+    except TypeError, RuntimeError, Warning:
         return False
     return True

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rltrain.accelerate import Adam
+from rltrain.accelerate import Accelerator, Adam
+from rltrain.accelerate.replay import WORTH_A_RECORD
 
 _WIDTH, _HEADS, _RIDGE, _MOST_ROWS = 64, 4, 1e-6, 20_000
 _ROUNDS, _UPDATES, _BATCH, _RATE = 8, 160, 256, 8e-3
@@ -66,6 +67,12 @@ def start_values(steps: Transitions, weights: Tensor) -> Tensor:
     # The features learn under heads of their own. The solved layers' weights are large, and cancel too finely for that.
     network = nn.Sequential(features, nn.Linear(features.width, _HEADS))
     optimizer = Adam(network.parameters(), lr=(rate := torch.tensor(_RATE)))
+
+    @Accelerator(compile=False, replay_after=WORTH_A_RECORD)
+    def fit(inputs: Tensor, targets: Tensor) -> tuple[()]:
+        descend(optimizer, nn.functional.mse_loss(network(inputs), targets))
+        return ()
+
     lengths = (steps.discounts.max() ** torch.arange(horizon)).cumsum(0)
     least, most = (
         torch.minimum(rewards.min(), rewards.min() * lengths),
@@ -85,7 +92,7 @@ def start_values(steps: Transitions, weights: Tensor) -> Tensor:
         wanted = (wanted - mean) / (spread + 1e-3 * mean.abs() + 1e-9)
         for update, batch in enumerate(drawn.view(updates, _BATCH)):
             rate.fill_(_RATE * (1 - done / _ROUNDS) * min(1, (update + 1) / 10, 2 - 2 * update / updates))
-            descend(optimizer, nn.functional.mse_loss(network(pairs[batch]), wanted[batch]))
+            fit(pairs[batch], wanted[batch])
     return torch.stack(estimates[-2:]).mean(0)
 
 

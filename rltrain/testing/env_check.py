@@ -17,6 +17,7 @@ import torch
 from gymnasium.spaces import Box
 
 from rltrain.accelerate import Accelerator
+from rltrain.accelerate.replay import WORTH_A_RECORD
 from rltrain.config import references
 from rltrain.config.compatibility import check_needs
 from rltrain.config.overriding import with_suggestions
@@ -83,7 +84,7 @@ class _Examination:
         problem = problem_of(config, source.agents(), source)
         self._source, self._config = source, with_suggestions(config, problem)
         # The run's own policies are built for what they refuse, such as actions that the algorithm cannot take.
-        accelerator = Accelerator(compile=False)
+        accelerator = Accelerator(compile=False, replay_after=WORTH_A_RECORD)
         roster = build_roster(self._config, source.agents(), accelerator, problem, {})
         self._lineup, random = roster.lineup, PolicyConfig(algorithm="random")
         self._players = {

@@ -99,7 +99,7 @@ def lessons(student: PolicyModule) -> Iterator[Callable[[Episodes, Tree], None]]
     optimizer = GuestAdam(policy_weights(student), lr=rate, max_grad_norm=1.0)
     step = FusedStep(
         [Phase("imitation", lambda batch: imitation_loss(student, batch, batch["wanted"]), [optimizer])],
-        Accelerator(device, compile=False, cuda_graphs=False),
+        Accelerator(device, compile=False, cuda_graphs=False, replay_after=student.accelerator.replay_after),
         prepare=student.batches.prepare,
         training=student.modes.learning,
     )

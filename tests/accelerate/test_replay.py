@@ -22,6 +22,7 @@ OPERATIONS = [
     lambda x: torch.where(x > 0, x, 0.5).flip(0),
     lambda x: x[:, :1].expand(3, 3) + x.t().reshape(9).view(3, 3),
     lambda x: x.sort(0).values.cumsum(1),
+    lambda x: torch.ops.aten.threshold_backward(x, x.relu(), 0.5),
 ]
 
 
@@ -52,6 +53,14 @@ def test_any_chain_of_operations_equals_eager(operations):
         results = [(torch.manual_seed(seed), function(x))[1] for function in (chain, step)]
         assert torch.equal(*results)
     assert all(variant._run for variant in step._variants.values())
+
+
+@pytest.mark.parametrize("name", ["mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss", "soft_margin_loss"])
+def test_a_loss_is_replayed_with_its_mean_and_no_warning_from_torch(recwarn, replayed, name):
+    loss = getattr(torch.nn.functional, name)
+    step = Accelerator(compile=False, replay_after=0)(lambda x, y: loss(x, y))
+    assert all(torch.equal(step(x, y), loss(x, y)) for x, y in torch.randn(3, 2, 5, 4))
+    assert replayed == [3] and not recwarn.list
 
 
 def test_a_changing_value_is_followed_in_silence(warnings):

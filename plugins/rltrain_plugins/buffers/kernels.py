@@ -26,7 +26,7 @@ def kernel(signature: Any = None, **options: Any) -> Callable[[Callable[..., Any
     """With a `signature`, it is compiled at once, and for nothing else."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        compiled: Any = njit(no_cfunc_wrapper=True, **options)(function)  # none is called from C
+        compiled: Any = njit(**options)(function)
         with contextlib.suppress(RuntimeError):  # no folder can be written
             compiled._cache = _OptionalCache(function)
         if signature and compiled is not function:
