@@ -1,16 +1,19 @@
+import collections
 import contextlib
 import gc
 import itertools
 import json
 import logging
+import math
 import os
+import random
 
 import pytest
 import torch
 
 import rltrain
 import stand_in_gpu
-from rltrain.accelerate import cpu_library, programs
+from rltrain.accelerate import cpu_library, cpu_service, programs
 from rltrain.estimation import fitted_q
 
 torch.set_num_threads(1)
@@ -20,6 +23,20 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true", "WANDB_ERROR_REPORTING": "false"}
 os.environ["RLTRAIN_JOBS_IN_PROCESS"] = "1"  # a sweep's jobs then see the tests' patches, and start no process
 fitted_q._ROUNDS = 1  # every offline run makes an estimate, and few tests read it
+cpu_service._IDLE_SECONDS = 3600  # each new compiling process would import Inductor again
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    thinned = collections.defaultdict(list)
+    for item in items:
+        if (mark := item.get_closest_marker("one_in")) and not item.get_closest_marker("slow"):
+            thinned[item.path, item.originalname, *mark.args].append(item)
+    for (_, name, among), cases in thinned.items():
+        random.Random(name).shuffle(cases)
+        for item in cases[math.ceil(len(cases) / among) :]:
+            item.add_marker("slow")
+    gc.freeze()  # no collection need scan the imports again
 
 
 @pytest.fixture

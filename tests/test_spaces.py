@@ -54,6 +54,7 @@ def batch_of(value):
     [(space, Discrete(2)) for space in OBSERVATIONS] + [(VECTOR, a) for a in ACTIONS],
     ids=str,
 )
+@pytest.mark.one_in(3)
 def test_every_space_trains_saves_and_acts(train, observation, action, connectors):
     small = ["model.image_features=8", "model.channels=[4,4]", "eval.episodes=1"]
     result = train(*SHORT, *small, f"connector={connectors}", env=partial(Noise, observation, action))

@@ -68,6 +68,7 @@ def assert_same_losses(first, second):
 
 @MODES
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.one_in(4)
 def test_graphs_match_eager(train, notices, case, mode):
     env = partial(Noise, Box(0, 255, (40, 40, 3), np.uint8), Discrete(3)) if "cnn" in case else None
     runs = [
@@ -80,6 +81,7 @@ def test_graphs_match_eager(train, notices, case, mode):
 
 @MODES
 @pytest.mark.parametrize("algorithm", ["cql", "iql", "bc"])
+@pytest.mark.one_in(3)
 def test_offline_graphs_match_eager(train, notices, tmp_path, algorithm, mode):
     rng = np.random.default_rng(0)
     columns = {"observations": (400, 3), "next_observations": (400, 3), "actions": (400, 1), "rewards": 400}
@@ -105,6 +107,7 @@ def test_auto_takes_the_gpu_only_where_it_pays(train):
         assert f"device: {device}\n" in (run_dir / "config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_a_seed_reproduces_dropout_and_so_does_a_resume(train, rows):
     overrides = [*CASES["dropout"][2:], "algorithm.lr_schedule=constant", "device=cuda", "compile=auto"]
     whole = train(*overrides, "stop.env_steps=256")

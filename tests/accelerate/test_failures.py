@@ -81,6 +81,7 @@ def test_rounding_that_tips_a_tie_is_no_fault(monkeypatch, warnings):
     assert warnings == []
 
 
+@pytest.mark.slow
 def test_plain_inductor_takes_over_from_a_compiling_process_that_dies(monkeypatch, tmp_path, warnings):
     monkeypatch.setenv("RLTRAIN_CACHE", str(tmp_path))
     monkeypatch.setattr(cpu_service, "_MAIN", "raise SystemExit('out of memory')")
@@ -105,6 +106,7 @@ def test_compiled_code_draws_eager_code_s_numbers_and_reports_a_bad_index(warnin
     assert warnings == []
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_built_again(tmp_path):
     python("-c", DOUBLE, RLTRAIN_CACHE=tmp_path)
     (library,), (header,) = tmp_path.glob("*.so"), tmp_path.glob("*.h.?ch")
@@ -113,6 +115,7 @@ def test_a_damaged_cache_is_built_again(tmp_path):
     assert python("-c", DOUBLE, RLTRAIN_CACHE=tmp_path).stdout == "2.0 set()\n"
 
 
+@pytest.mark.slow
 def test_a_home_and_an_install_that_cannot_be_written_and_a_damaged_numba_cache(tmp_path):
     """A file where a folder should be stops even the superuser."""
     for package in (rltrain, rltrain_plugins):

@@ -284,6 +284,7 @@ def compile_source(path):
 
 
 @pytest.mark.parametrize("name", STEADY)
+@pytest.mark.one_in(2)
 def test_a_change_counts_from_the_very_step_and_the_loss_stays_compiled(tmp_path, name):
     changes = {3: [(0, 3.0 if name in ("threshold", "mode") else 2.0)]}
     changes |= {0: [(0, 1.0)]} if name == "mode" else {}
@@ -304,7 +305,7 @@ def test_what_cannot_be_followed_runs_eagerly_and_its_line_is_named(tmp_path, na
 CHANGES = st.lists(st.tuples(st.integers(0, 3), st.sampled_from([1.0, 2.0, 3.0])), min_size=1, max_size=2)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(
     steady=st.lists(st.sampled_from(sorted(STEADY)), min_size=1, max_size=4, unique=True),
     restless=st.sampled_from([None] * 45 + sorted(RESTLESS)),

@@ -31,6 +31,7 @@ class Pause(rltrain.Callback):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.one_in(4)
 def test_it_resumes_exactly_in_workers_and_exports(train, tmp_path, name):
     overrides = f"{CASES[name]} {SMALL} runner=subprocess runner.workers=1".split()
     whole = train(*overrides)

@@ -122,6 +122,7 @@ def test_a_mistake_is_named_with_its_fix(train, folder, override, message):
 
 
 @pytest.mark.parametrize("override", ["algorithm.lrr=1", "algorithm=poo", "env.id=Cartpole-v1", "plugin"])
+@pytest.mark.one_in(3)
 def test_a_mistake_exits_with_one_line(folder, override):
     done = command(override)
     assert done.returncode == 1

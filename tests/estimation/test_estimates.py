@@ -121,6 +121,7 @@ def test_importance_sampling_undoes_the_logs_preference():
     assert importance_value(features, logged, wanted, 10.0 * contexts, np.full(8, 100), 0.99) is None
 
 
+@pytest.mark.slow
 def test_without_an_env_the_estimate_chooses_the_best_policy_and_the_winner(capsys):
     log_corridor()
     run = ["algorithm=bc", "dataset.path=log.npz", "compile=false", "model.hidden=[16]", "logger=[jsonl]"]

@@ -67,6 +67,7 @@ def test_what_a_constructor_drew_at_random_is_kept(count):
     ],
     ids=["own state", "curriculum", "curriculum in a worker"],
 )
+@pytest.mark.one_in(3)
 def test_resuming_is_exact(warnings, overrides):
     train("whole", *overrides, *STEADY, LONGER)
     train("run", *overrides, *STEADY, "stop.env_steps=96")
@@ -103,6 +104,7 @@ def test_a_game_keeps_its_curriculum():
     ("how", "error", "runner"),
     [("raise", ConnectionError, "local"), ("nan", NonFiniteError, "local"), ("raise", ConnectionError, "subprocess")],
 )
+@pytest.mark.one_in(3)
 def test_a_failing_env_leaves_the_last_whole_iteration_saved(warnings, how, error, runner):
     class Break(Callback):
         dispensable = True

@@ -85,11 +85,13 @@ def compare(train, rows, tmp_path):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.one_in(2)
 def test_resuming_changes_nothing(compare, notices, case):
     compare(*CASES[case])
     assert not any("start again" in notice for notice in notices)
 
 
+@pytest.mark.slow
 def test_in_a_new_process(compare):
     command = [sys.executable, "-m", "rltrain", "resume"]
     compare(

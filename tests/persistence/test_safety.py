@@ -75,6 +75,7 @@ def test_an_opponent_that_has_changed_is_named():
     assert command("resume", "run", LONGER, "eval.opponent=rival") == 0
 
 
+@pytest.mark.slow
 def test_from_another_folder_the_env_its_files_and_the_database_are_the_same(tmp_path):
     def rltrain_in(folder, *arguments):
         Path(folder).mkdir(exist_ok=True)
@@ -121,6 +122,7 @@ def test_no_command_writes_over_a_file_of_the_user_s():
     assert "already holds multirun.yaml" in command("-m", *TINY_PPO, "hydra.sweep.dir=sweep")
 
 
+@pytest.mark.slow
 def test_a_recording_that_is_ended_or_runs_out_of_room_leaves_nothing():
     train("run")
     before, line = set(Path("run").rglob("*")), [sys.executable, "-m", "rltrain", "record", "run", "--episodes=100000"]
@@ -197,6 +199,7 @@ for arguments in {commands!r}:
 """
 
 
+@pytest.mark.slow
 def test_the_default_path_uses_no_name_that_only_posix_has():
     launch = [*REPLAY, "stop.env_steps=32"]
     commands = [[*launch, "hydra.run.dir=run"], ["resume", "run", LONGER], ["eval", "run", "--episodes=1"]]

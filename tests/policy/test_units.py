@@ -66,6 +66,7 @@ def assert_same_learning(results, reward):
         ("Pendulum-v1", 2e3, "algorithm=ppo runner=subprocess runner.workers=1"),
     ],
 )
+@pytest.mark.one_in(2)
 def test_the_first_updates_are_the_same_in_any_units(train, env, reward, overrides):
     overrides = [*overrides.split(), *SMALL, *([] if "ppo" in overrides else REPLAY), "stop.env_steps=72"]
     assert_same_learning([train(*overrides, env=partial(InUnits, env, unit)) for unit in (1, reward)], reward)

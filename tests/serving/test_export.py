@@ -100,6 +100,7 @@ def test_a_worked_case_at_two_batch_sizes(tmp_path):
             np.testing.assert_allclose(exported.act([{"obs": [14]}] * rows)["action"], [[7.3106]] * rows, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_each_policy_of_a_game_without_its_central_critic(tmp_path):
     spread = pytest.importorskip("mpe2.simple_spread_v4")
     policies = ["policies.ones.agents=[agent_0]", "policies.twos.agents=[agent_1]"]

@@ -52,6 +52,7 @@ def test_a_seed_and_the_same_settings_give_the_same_weights(stored, name):
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "lstm", "multi_agent", "iql"])
+@pytest.mark.one_in(3)
 def test_a_policy_exports(stored, name):
     assert command("export", name) == 0
     policy = rltrain.load_policy(name)

@@ -156,6 +156,7 @@ def local_files():
     return ["plugins=[my_parts.py]", "env.id=my_parts:Pays", "init_from=start", "hydra.job.chdir=true", *SIGNAL[1:]]
 
 
+@pytest.mark.slow
 def test_ctrl_c_under_joblib_saves_the_running_jobs_and_starts_no_more():
     pytest.importorskip("joblib")
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "callback.signal_once.to=group"]
@@ -191,6 +192,7 @@ def test_a_relative_dataset_and_a_config_folder_of_one_s_own_under_chdir():
 
 
 @pytest.mark.parametrize("signals", [["name_of_signal=SIGUSR2"], ["name_of_signal=SIGTERM", "later=SIGUSR2"]])
+@pytest.mark.slow
 def test_a_requeued_job_saves_and_resumes_by_itself(signals):
     pytest.importorskip("submitit")
     launcher = ["hydra/launcher=submitit_local", *(f"callback.signal_once.{item}" for item in signals)]

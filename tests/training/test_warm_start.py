@@ -36,6 +36,7 @@ def weights(run):
     ("rule", "wanted", "chain"),
     [("choice", [1, 0], "ppo dqn iql sac cql bc rainbow pqn ppo"), ("amount", [7, 3], "iql sac ppo cql bc xqc ppo")],
 )
+@pytest.mark.one_in(2)
 def test_a_rule_is_handed_from_each_algorithm_to_the_next(train, rule, wanted, chain):
     """The rule is wrong on purpose, so that learning could not have found it."""
     source, env = f"rules.py:{rule}", lambda: Match(continuous=rule == "amount")

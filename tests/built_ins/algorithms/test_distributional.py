@@ -79,6 +79,7 @@ def test_noisy_layers_explore_without_epsilon(noisy, choices):
 
 
 @pytest.mark.parametrize(("distributional", "noisy", "dueling"), list(itertools.product([True, False], repeat=3)))
+@pytest.mark.one_in(3)
 def test_rainbow_finds_the_known_action_with_any_of_its_parts(train, distributional, noisy, dueling):
     parts = [f"algorithm.distributional={distributional}", f"algorithm.noisy={noisy}", f"algorithm.dueling={dueling}"]
     result = train("algorithm=rainbow", *QUICK, *SMALL["rainbow"], *parts, "stop.updates=60", env=Match)

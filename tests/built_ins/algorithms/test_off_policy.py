@@ -98,6 +98,7 @@ def test_dqn_finds_the_known_value(train, end, value, n_step):
 
 @pytest.mark.parametrize("buffer", ["uniform", "prioritized", "reservoir", "mixin"])
 @pytest.mark.parametrize(("algorithm", "continuous"), [("dqn", False), ("sac", False), ("sac", True)])
+@pytest.mark.one_in(3)
 def test_each_finds_the_known_action_with_each_buffer(train, algorithm, continuous, buffer):
     rates = (
         ["algorithm.lr=0.02"]

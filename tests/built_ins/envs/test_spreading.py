@@ -108,6 +108,7 @@ def batched(processes, **request):
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "LunarLander-v3", "Hopper-v5", "FrozenLake-v1"])
+@pytest.mark.one_in(4)
 def test_no_number_depends_on_where_the_envs_step(train, outcome, idle, forked, name):
     if name == "LunarLander-v3":
         pytest.importorskip("Box2D")

@@ -156,6 +156,7 @@ class Promote(rltrain.Callback):
     ],
     ids=["memory", "dqn", "privileged", "sac"],
 )
+@pytest.mark.one_in(4)
 def test_a_resumed_run_ends_as_an_unbroken_one(train, overrides):
     name = next((item[10:] for item in overrides if item.startswith("algorithm=")), "ppo")
     callbacks, common = [Promote()] * (LADDER in overrides), [*SMALL, *overrides, *STEADY[name], "algorithm.gamma=0.9"]
@@ -223,6 +224,7 @@ def test_a_batch_of_indices_picks_and_writes_as_each_does_alone(parts):
 
 
 @pytest.mark.usefixtures("scratch")
+@pytest.mark.slow
 def test_every_command_takes_a_tensor_env():
     env = [f"{SHIPPED}CartPole", "env.kwargs.max_episode_steps=5"]
     assert command("check", *env, "--steps=200") == 0
@@ -267,6 +269,7 @@ class Watching(rltrain.Callback):
 
 
 @pytest.mark.parametrize("parts", [[], ["connector=[frame_stack,clip_reward]", "model=gru", "model.max_seq_len=4"]])
+@pytest.mark.one_in(2)
 def test_on_a_gpu_ppo_s_fragments_stay_there(train, stand_in, parts):
     given = [LADDER, *SMALL, *parts, "runner.fragment_length=32", "algorithm.epochs=1", "stop.env_steps=384"]
     given += ["algorithm.batch_size=128", "compile=auto"]
@@ -285,6 +288,7 @@ class ReadsArrays(PPO):
 
 
 @pytest.mark.parametrize("name", [f"{__name__}:ReadsArrays", "dqn"])
+@pytest.mark.one_in(2)
 def test_on_a_gpu_other_parts_get_arrays_and_resume(train, stand_in, name):
     given = [LADDER, f"algorithm={name}", *SMALL, *STEADY.get(name, STEADY["ppo"]), "device=cuda", "eval.episodes=2"]
     whole, half = (train(*given, f"stop.env_steps={steps}") for steps in (64, 32))

@@ -30,6 +30,7 @@ def test_a_clone_repeats_a_sign_that_it_no_longer_sees(tmp_path, model):
 
 @pytest.mark.parametrize(("model", "discrete"), list(zip(MODELS, [False, True, False], strict=True)))
 @pytest.mark.parametrize("algorithm", ["cql", "iql"])
+@pytest.mark.one_in(3)
 def test_critics_value_a_step_that_only_memory_can_place(tmp_path, model, algorithm, discrete):
     """Steps 1 and 2 look alike, and are worth 1.5 and 1. Without memory, the mean error would be about 0.15."""
     data = cue_dataset(tmp_path / "cues.npz", discrete=discrete)

@@ -46,6 +46,7 @@ def test_workers_that_die_or_hang_are_replaced(runner, tmp_path):
         assert not set(later.fragments[0].ids) & {episode for part in watcher.fragments for episode in part.ids}
 
 
+@pytest.mark.slow
 def test_replacements_have_a_limit(tmp_path):
     watcher = Watcher({0: lambda run: run.call_envs("break_down", "exit")})
     with pytest.raises(rltrain.UserError, match=r"Worker 0 died \(exit code 7\).*runner.max_restarts=1"):
@@ -96,6 +97,7 @@ def test_an_address_where_something_else_listens(own_ray, tmp_path):
             train(tmp_path, "runner=ray", f"runner.address=127.0.0.1:{server.server_port}")
 
 
+@pytest.mark.slow
 def test_a_ray_node_dies(cluster, tmp_path):
     def kill_node(run):
         raylets = {psutil.Process(pid).ppid() for pid in run.call_envs("pid")}

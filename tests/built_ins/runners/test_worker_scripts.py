@@ -61,6 +61,7 @@ def script_in_mid_run(folder, runner):
 
 @pytest.mark.parametrize("runner", ["subprocess", "ray"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])
+@pytest.mark.one_in(4)
 def test_no_process_outlives_the_trainer(runner, number, request, tmp_path):
     if runner == "ray":
         request.getfixturevalue("own_ray")
@@ -119,6 +120,7 @@ def test_an_env_that_cannot_travel(tmp_path):
         train(tmp_path, "runner=subprocess", env=lambda: lock and gym.make("CartPole-v1"))
 
 
+@pytest.mark.slow
 def test_a_sweep_under_joblib_equals_a_lone_run(tmp_path):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
 

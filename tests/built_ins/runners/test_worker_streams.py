@@ -95,6 +95,7 @@ def test_nobody_waits_for_a_slow_worker_or_for_the_learner(runner, tmp_path, war
     assert not survivors(script.pids)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_a_worker_and_resumes_after_an_error(runner, tmp_path):
     pids = set()
 

@@ -6,6 +6,7 @@ import rltrain
 from built_ins.runners.support import ENVS, SMALL, Watcher, train
 
 
+@pytest.mark.slow
 def test_learns_cartpole(runner, tmp_path):
     result = train(tmp_path, *runner, "stop.env_steps=16_000", "eval.episodes=5")
     assert result.eval_return_mean > 150
@@ -45,6 +46,7 @@ def test_self_play(runner, tmp_path):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.one_in(2)
 def test_workers_act_with_the_weights_and_statistics_of_a_known_iteration(overlap, tmp_path):
     log_probs = []
 
@@ -89,6 +91,7 @@ def test_statistics_count_every_step_once(runner, tmp_path):
 
 
 @pytest.mark.parametrize(("workers", "envs"), [("null", 1), (2, 2)])
+@pytest.mark.one_in(2)
 def test_an_algorithm_with_one_env(workers, envs, tmp_path):
     pids = []
     watcher = Watcher({0: lambda run: pids.extend(run.call_envs("pid"))})
