@@ -33,7 +33,8 @@ def goal(task: Task) -> float:
 def with_rltrain(task: Task, seed: int, *overrides: str, cache: str | None = None) -> dict:
     """Without a `cache`, every cache is empty."""
     with tempfile.TemporaryDirectory() as folder:
-        run = [*task.overrides, f"seed={seed}", f"stop.episode_return={goal(task)}", f"metrics.window={EPISODES}"]
+        run = [*task.overrides, f"seed={seed}", f"stop.episode_return={goal(task)}"]
+        run += ["metrics.window=100000"]  # never full, so that exploring episodes cannot end the run
         run += [f"eval.episodes={EPISODES}", f"eval.every_steps={task.steps // EVALUATIONS}"]
         caches = dict.fromkeys(["RLTRAIN_CACHE", "TORCHINDUCTOR_CACHE_DIR", "NUMBA_CACHE_DIR"], cache or folder)
         command = [sys.executable, "-m", "rltrain", *run, *overrides, f"hydra.run.dir={folder}/run"]
@@ -43,8 +44,7 @@ def with_rltrain(task: Task, seed: int, *overrides: str, cache: str | None = Non
         ]
         psutil.wait_procs(compilers)  # one that outlives a short run would slow the next
         result = json.loads(Path(folder, "run/result.json").read_text())
-    reached = result["stop_reason"] == "episode_return" or result["eval_return_mean"] >= goal(task)
-    return {"seconds": seconds, "steps": result["env_steps"], "reached": reached}
+    return {"seconds": seconds, "steps": result["env_steps"], "reached": result["eval_return_mean"] >= goal(task)}
 
 
 def zoo_settings(task: Task) -> dict:

@@ -6,7 +6,6 @@ import math
 import sys
 import time
 
-import numpy as np
 import torch
 from sb3_peer import make_envs
 from stable_baselines3.common.callbacks import BaseCallback
@@ -15,23 +14,18 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_nor
 
 
 class Goal(BaseCallback):
-    """As `stop.episode_return`: met by the latest training episodes, or by an evaluation of as many greedy ones."""
+    """Ends the run at the first greedy evaluation that meets the goal, or at the deadline."""
 
     def __init__(self, race: dict, tests: VecEnv) -> None:
         super().__init__()
-        self.race, self.tests, self.returns, self.best, self.evaluations = race, tests, [], -math.inf, 0
+        self.race, self.tests, self.best, self.evaluations = race, tests, -math.inf, 0
 
     def _on_step(self) -> bool:
-        episodes = self.race["episodes"]
-        if ended := [info["episode"]["r"] for info in self.locals["infos"] if "episode" in info]:
-            self.returns += ended
-            if len(self.returns) >= episodes:
-                self.best = max(self.best, float(np.mean(self.returns[-episodes:])))
         if self.num_timesteps // self.race["every"] > self.evaluations:
             self.evaluations += 1
             if isinstance(self.tests, VecNormalize):
                 sync_envs_normalization(self.training_env, self.tests)
-            self.best = max(self.best, float(evaluate_policy(self.model, self.tests, episodes)[0]))
+            self.best = max(self.best, float(evaluate_policy(self.model, self.tests, self.race["episodes"])[0]))
         return self.best < self.race["goal"] and time.time() < self.race["deadline"]
 
 
