@@ -93,9 +93,8 @@ def race(task: Task, options: argparse.Namespace) -> dict[str, dict]:
 
 
 def to_beat(results: dict[str, dict]) -> dict:
-    """The faster peer. If neither got there, the longer try is a lower bound."""
-    peers = [results[peer] for peer in PEERS]
-    return min(peers, key=lambda run: (not run["reached"], run["seconds"] * (1 if run["reached"] else -1)))
+    """The faster peer. The time of one that was stopped is a lower bound."""
+    return min((results[peer] for peer in PEERS), key=lambda run: run["seconds"])
 
 
 def draw(races: dict[str, dict[str, dict]], path: Path) -> None:
