@@ -19,6 +19,7 @@ from rltrain.accelerate.programs import Call, Program
 from rltrain.accelerate.recording import Recording, observe
 from rltrain.accelerate.watching import Watch
 from rltrain.errors import UserError
+from rltrain.support.threads import one_thread
 from rltrain.trees import Tree, leaves, tree_map
 
 log = logging.getLogger("rltrain")
@@ -281,13 +282,8 @@ class _ReplayWhileCompiling(_Replay):
 
     def call(self, arguments: Tree, inputs: list[Tensor]) -> Tree:
         self._threads = torch.get_num_threads()
-        if self._threads == 1:
+        with one_thread() if self._threads > 1 else nullcontext():
             return super().call(arguments, inputs)
-        torch.set_num_threads(1)
-        try:
-            return super().call(arguments, inputs)
-        finally:
-            torch.set_num_threads(self._threads)
 
     def _build(self, recording: Recording, inputs: list[Tensor], exchange: Exchange | None) -> str | None:
         assert self._accelerator.replayed is not None

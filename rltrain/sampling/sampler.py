@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -17,6 +17,7 @@ from rltrain.sampling.settings import SamplerSettings
 from rltrain.sampling.tensor_lane import TensorLane
 from rltrain.spaces import has_image
 from rltrain.support.seeding import derive_seed
+from rltrain.support.threads import one_thread
 
 _FEW_WEIGHTS, _LIGHT_ACTING = 2**19, 2**24  # of a policy, and that times the envs
 _FEWEST_TICKS = 8  # that are worth changing the number of threads for
@@ -100,15 +101,10 @@ class Sampler:
         self._whole = True
         return Sample(episodes, finished, envs.env_steps - steps_before)
 
-    @contextlib.contextmanager
-    def _acting_threads(self, ticks: int) -> Iterator[None]:
+    def _acting_threads(self, ticks: int) -> contextlib.AbstractContextManager[None]:
         """Light work gains nothing from threads, which spin on cores that envs could use. Timing has no say here."""
-        threads = torch.get_num_threads()
-        with contextlib.ExitStack() as stack:
-            if self._acts_lightly and threads > 1 and ticks >= _FEWEST_TICKS:
-                stack.callback(torch.set_num_threads, threads)
-                torch.set_num_threads(1)
-            yield
+        is_worth_it = self._acts_lightly and torch.get_num_threads() > 1 and ticks >= _FEWEST_TICKS
+        return one_thread() if is_worth_it else contextlib.nullcontext()
 
     def state_dict(self) -> dict[str, Any]:
         """After an error in `sample` there are no lanes, and the open episodes will start again."""

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium.spaces import Box
 
 from rltrain.accelerate import Accelerator
@@ -28,6 +27,7 @@ from rltrain.persistence.migrations import VERSION
 from rltrain.sampling.settings import SamplerSettings
 from rltrain.support import states
 from rltrain.support.seeding import derive_seed, global_generators, global_state, set_global_state
+from rltrain.support.threads import one_thread
 from rltrain.testing.random_play import RandomPlay, Seen
 from rltrain.training.assembly import problem_of
 from rltrain.training.roster import build_policy, build_roster
@@ -54,10 +54,9 @@ class _OutOfTime(BaseException):
 def check_env(config: Config, *, steps: int, seconds: float, timeout: float) -> Verdict:
     """Plays up to `steps` env steps, in about `seconds`. An env that has not answered by `timeout` is given up on."""
     verdict = Verdict({"env": config.value("env.id")})
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # on a busy machine, waiting for other threads would take most of the time
     try:
-        with _limited_to(timeout), global_generators(derive_seed(config.seed, "globals")):
+        # On a busy machine, waiting for other threads would take most of the time.
+        with one_thread(), _limited_to(timeout), global_generators(derive_seed(config.seed, "globals")):
             _Examination(config, verdict).run(steps, seconds)
     except _OutOfTime as error:
         verdict.errors.append(
@@ -68,8 +67,6 @@ def check_env(config: Config, *, steps: int, seconds: float, timeout: float) -> 
     except Exception as error:
         said = references.hidden(traceback.format_exception_only(error)[-1].strip())
         verdict.errors.append(f"{said}{_place(error)}. Training would stop there too, with the whole traceback.")
-    finally:
-        torch.set_num_threads(threads)
     return verdict
 
 
