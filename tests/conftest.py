@@ -61,7 +61,7 @@ def gpu(request):
 def interpreted(monkeypatch):
     """Compiled runs on the CPU take their records and guards as usual, and need no compiler."""
     monkeypatch.setattr(cpu_library, "load", programs.interpret)
-    monkeypatch.setattr(cpu_library, "prepare", lambda *_: None)
+    monkeypatch.setattr(cpu_library, "prepare", lambda program, arguments, _: programs.interpret(program, arguments))
 
 
 @pytest.fixture

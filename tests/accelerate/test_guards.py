@@ -305,7 +305,7 @@ def test_what_cannot_be_followed_runs_eagerly_and_its_line_is_named(tmp_path, na
 CHANGES = st.lists(st.tuples(st.integers(0, 3), st.sampled_from([1.0, 2.0, 3.0])), min_size=1, max_size=2)
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(
     steady=st.lists(st.sampled_from(sorted(STEADY)), min_size=1, max_size=4, unique=True),
     restless=st.sampled_from([None] * 45 + sorted(RESTLESS)),

@@ -33,7 +33,7 @@ DQN += [
 # Tests here compare runs that began with unlike budgets, so nothing may follow from the budget.
 DQN += ["buffer.beta_schedule=constant", "algorithm.epsilon_steps=1000", "algorithm.noise_hold_steps=1000"]
 ENVS = Path(__file__).with_name("envs.py")
-KILLS = int(os.environ.get("RLTRAIN_TEST_KILLS", 2))
+KILLS = int(os.environ.get("RLTRAIN_TEST_KILLS", 3))
 
 
 def launch(*arguments):
