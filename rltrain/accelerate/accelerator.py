@@ -170,7 +170,6 @@ class _Variant:
         self._on_cpu = accelerator.device.type == "cpu"
         self._waits, self._prepared = can_wait and self._on_cpu and not accelerator.interpret, False
         self._eager_calls: float = 0
-        self._builders, self._fall_back = accelerator.builders, accelerator.fall_back
         self._changes = collections.Counter(accelerator.changes)
         self._run: Call | None = None
         self._result: Tree = None
@@ -260,6 +259,12 @@ class _Variant:
             return None
         return " And ".join(failures)
 
+    def _builders(self) -> dict[str, Builder]:
+        return self._accelerator.builders()
+
+    def _fall_back(self, reason: str) -> None:
+        self._accelerator.fall_back(reason)
+
     def _on_device(self, arguments: Tree) -> Tree:
         return tree_map(lambda tensor: tensor.to(self._accelerator.device).contiguous(), arguments)
 
@@ -272,7 +277,12 @@ class _Replay(_Variant):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._eager_calls = self._accelerator.replay_after
-        self._builders, self._fall_back = lambda: {"a replay": replay.load}, lambda reason: None
+
+    def _builders(self) -> dict[str, Builder]:
+        return {"a replay": replay.load}
+
+    def _fall_back(self, reason: str) -> None:
+        pass
 
 
 class _ReplayWhileCompiling(_Replay):
