@@ -7,12 +7,14 @@ import logging
 import math
 import os
 import random
+import sys
 
 import pytest
 import torch
 
 import rltrain
 import stand_in_gpu
+import warm_python
 from rltrain.accelerate import cpu_library, cpu_service, programs
 from rltrain.estimation import fitted_q
 
@@ -37,6 +39,11 @@ def pytest_collection_modifyitems(items):
         for item in cases[math.ceil(len(cases) / among) :]:
             item.add_marker("slow")
     gc.freeze()  # no collection need scan the imports again
+
+
+@pytest.fixture(scope="session", autouse=sys.platform == "linux")
+def warm_processes():
+    warm_python.install()
 
 
 @pytest.fixture

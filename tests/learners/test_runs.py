@@ -297,7 +297,7 @@ def test_a_killed_learner_ends_the_run_and_it_resumes(train, tmp_path, request):
         family.extend(set(psutil.Process().children(recursive=True)) - earlier)
         sockets = [c for process in (psutil.Process(), *family) for c in process.net_connections()]
         assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-        (follower,) = (process for process in family if "pickle" in " ".join(process.cmdline()))
+        (follower,) = (process for process in family if process.net_connections())
         follower.kill()
         killed.append(time.monotonic())
 
