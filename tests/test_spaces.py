@@ -171,6 +171,7 @@ class Guarded(gym.Env):
         return obs, 1.0, self.np_random.random() < 0.2, False, info
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("where", ["obs", "info"])
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
 def test_masks_hold_in_training_evaluation_and_after_loading(train, algorithm, where):

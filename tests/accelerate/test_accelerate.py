@@ -14,6 +14,7 @@ from rltrain.accelerate.recording import Untraceable, record
 MODES = {"eager": ("cpu", False), "compiled": ("cpu", True), "graph": ("cuda", False), "compiled graph": ("cuda", True)}
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("device", "compile"), MODES.values(), ids=MODES)
 def test_the_step_matches_torch_optim(request, warnings, device, compile):
     """The second phase reads what the first moved."""

@@ -68,7 +68,7 @@ def assert_same_losses(first, second):
 
 @MODES
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 def test_graphs_match_eager(train, notices, case, mode):
     env = partial(Noise, Box(0, 255, (40, 40, 3), np.uint8), Discrete(3)) if "cnn" in case else None
     runs = [

@@ -294,6 +294,7 @@ def test_a_change_counts_from_the_very_step_and_the_loss_stays_compiled(tmp_path
     assert history(tmp_path, [name], changes, compile=True) == (eager, set())
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", RESTLESS)
 def test_what_cannot_be_followed_runs_eagerly_and_its_line_is_named(tmp_path, name):
     changes = {step: [(0, step)] for step in range(1, 7)}

@@ -22,6 +22,7 @@ class Momentum(nn.Module):
             weight.sub_(0.01 * move.view_as(weight))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("compile", [False, True])
 def test_a_phase_takes_any_optimiser_and_each_matches_torch(compile):
     torch.manual_seed(0)

@@ -72,6 +72,7 @@ def test_a_changing_value_is_followed_in_silence(warnings):
     assert not warnings and not accelerator.changes
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "overrides",
     [

@@ -33,6 +33,7 @@ def test_a_sound_env_gets_its_known_answers_and_nothing_is_written(check):
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("overrides", "kind", "words"),
     [

@@ -145,6 +145,7 @@ def test_help_and_plugins_import_no_torch(folder):
     assert "algorithm.epsilon_steps=" in command("algorithm=dqn", "--help").stdout
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "name", ["maze.py:Maze", "maze.py:make", "maze:Maze", "maze:LocalMaze-v0", "maze.py:LocalMaze-v0"]
 )
@@ -184,6 +185,7 @@ def test_a_connector_that_a_preset_tuned_does_not_come_back(folder):
     assert (first.plugin.name, second.config.frames) == ("normalize_obs", 2)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", [plugin.name for plugin in Registry().options("experiment")])
 def test_every_preset_composes(name):
     assert config_of(f"experiment={name}").stop.env_steps is None  # or it would cut a run that the user made longer

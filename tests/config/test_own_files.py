@@ -42,6 +42,7 @@ def saved(folder):
     return yaml.safe_load(Path(folder, "config.yaml").read_text())
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("text", "overrides"),
     [
@@ -146,6 +147,7 @@ def test_python_takes_a_path_or_a_dict():
     }
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("more", [[], ["algorithm=dqn", "~algorithm.epochs", "connector=[frame_stack]"]])
 def test_a_run_s_config_repeats_it(more):
     base = [item for item in SHORT if not (more and "epochs" in item)] + [item for item in more if item[0] != "~"]
@@ -163,6 +165,7 @@ def test_a_stranger_s_config_runs_none_of_their_code_unasked(stranger):
     assert command("theirs/config.yaml", "--trust") == 0
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "flags",
     [

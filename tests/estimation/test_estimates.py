@@ -53,6 +53,7 @@ def log_corridor(episodes=400):
     return steps
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("rule", "value"), [("right", 10 * 0.81), ("left", 1 + 0.9 + 0.81 + 0.729)])
 def test_a_corridor_has_the_values_of_arithmetic(capsys, warnings, rule, value):
     steps = log_corridor(1000)

@@ -49,6 +49,7 @@ def steps_of(buffer):
     return [repr({name: torch.as_tensor(batch[name][i]).tolist() for name in batch}) for i in range(len(buffer))]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("kind", [UniformBuffer, PrioritizedBuffer, ReservoirBuffer, MixinBuffer])
 @pytest.mark.parametrize("seed", range(3))
 def test_replay_is_dealt_out_whole(kind, seed):

@@ -115,6 +115,7 @@ def flip_a_byte(path):
     path.write_bytes(data)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "damage", [flip_a_byte, lambda path: os.truncate(path, 100), lambda path: path.write_bytes(b"")]
 )

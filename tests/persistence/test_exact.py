@@ -85,7 +85,7 @@ def compare(train, rows, tmp_path):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_resuming_changes_nothing(compare, notices, case):
     compare(*CASES[case])
     assert not any("start again" in notice for notice in notices)

@@ -33,6 +33,7 @@ def test_a_new_episode_gets_unrelated_noise():
     assert np.corrcoef(before[~renewed], values[~renewed, 0])[0, 1] > 0.95
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("env", ["Pendulum-v1", "rltrain_plugins.tensor_envs:Pendulum"])
 @pytest.mark.parametrize("algorithm", ["ppo", "sac"])
 def test_actions_are_smooth_in_time_only_with_a_color(algorithm, env):

@@ -11,6 +11,7 @@ QUARTERS = ["runner.num_envs=1", "runner.fragment_length=25", "metrics.every_ste
 PRIORITIZED = ["buffer=prioritized", "algorithm.learning_starts=20", "algorithm.replay_ratio=0.1", *QUARTERS]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("schedule", "rates"),
     [

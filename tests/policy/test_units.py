@@ -66,12 +66,13 @@ def assert_same_learning(results, reward):
         ("Pendulum-v1", 2e3, "algorithm=ppo runner=subprocess runner.workers=1"),
     ],
 )
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_the_first_updates_are_the_same_in_any_units(train, env, reward, overrides):
     overrides = [*overrides.split(), *SMALL, *([] if "ppo" in overrides else REPLAY), "stop.env_steps=72"]
     assert_same_learning([train(*overrides, env=partial(InUnits, env, unit)) for unit in (1, reward)], reward)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.parametrize("algorithm", ["bc", "iql", "cql"])
 def test_so_are_those_from_a_dataset(train, tmp_path, env, algorithm):

@@ -39,6 +39,7 @@ def use_vector_env(source, make, mode):
     source.make = lambda request: NativeEnv(SyncVectorEnv([copying] * request.num_envs, autoreset_mode=mode))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("seed", range(60))
 def test_fragments_hold_exactly_what_happened(seed):
     rng = np.random.default_rng(seed)

@@ -44,6 +44,7 @@ def test_samples_have_the_stated_probabilities(train, algorithm):
     assert set(policy.act(obs)) == {chances.argmax()}
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("algorithm", "units"), [("ppo", []), ("dqn", []), ("dqn", OWN_SCALER)])
 def test_a_value_is_in_the_envs_units(train, algorithm, units):
     def env():

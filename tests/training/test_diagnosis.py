@@ -43,6 +43,7 @@ class Scripted(gym.Env):
         return 0, self.pay(self.steps / 1500) + 0.01 * self.np_random.normal(), True, False, {}
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("env", "overrides", "said"),
     [

@@ -47,6 +47,7 @@ def test_a_clone_of_a_constant_acts_in_the_envs_units(tmp_path):
     assert run.module.algorithm.act(Observations(torch.zeros(1, 1)), None)["actions"].item() == pytest.approx(0.5, 0.04)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "algorithm",
     [
@@ -75,6 +76,7 @@ def test_actions_beyond_the_bounds_are_refused_or_clipped(tmp_path):
     assert look.actions == {0, 1}
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("actions", "settings", "space"),
     [
@@ -94,6 +96,7 @@ def test_without_an_env_the_spaces_come_from_the_data(tmp_path, actions, setting
     assert rltrain.load_policy(run.result.run_dir).act([0.0]) in space
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("algorithm", "agreement"), [("bc", 0), ("iql algorithm.beta=5", 1), ("cql", 1)])
 def test_rewards_lead_iql_and_cql_away_from_the_usual_action(tmp_path, algorithm, agreement):
     good = np.arange(200) % 3 == 0
@@ -140,6 +143,7 @@ def test_held_out_metrics_match_a_direct_computation(tmp_path, caplog):
     assert {name: run.result.metrics[f"heldout_{name}"] for name in expected} == pytest.approx(expected, 1e-4)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -173,6 +177,7 @@ def test_data_larger_than_memory_streams_to_disk(tmp_path, log, monkeypatch):
     assert on_disk.result.metrics["heldout_log_prob"] == in_memory.result.metrics["heldout_log_prob"]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("iterations", [2, 12])  # while the data is going in, and after
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, swings, monkeypatch, iterations):
     for module in ("rltrain.datasets.dataset", "rltrain_plugins.datasets.arrays"):

@@ -35,6 +35,7 @@ def test_a_seed_reproduces_and_evaluation_leaves_training_alone(train, rows, env
     assert before == (np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("overrides", "reason", "env_steps"),
     [

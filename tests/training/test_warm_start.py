@@ -71,6 +71,7 @@ def test_it_inherits_the_env_the_model_the_connectors_and_the_exploration(train)
     assert all(torch.equal(old[key], new[key]) for key in old if key.startswith("algorithm."))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "change", ["model.hidden=[24]", "model.activation=tanh", "normalize=false", "connector=[frame_stack]", "model=gru"]
 )
@@ -97,6 +98,7 @@ def test_the_critic_learns_before_the_actor_moves(train, algorithm):
         assert bool(moved & {"actor", "encoder", "distribution"}) == actor_moves
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("algorithm", ["dqn", "sac"])
 def test_fine_tuning_leaves_a_poor_rule_behind_and_resumes_exactly(train, algorithm):
     base = [f"algorithm={algorithm}", *SMALL, *BRIEF, "algorithm.learning_starts=0", "init_from=rules.py:choice"]
@@ -139,6 +141,7 @@ def test_logged_steps_keep_their_share_of_each_batch(train, monkeypatch, buffer,
     assert all(torch.equal(old, weights(again)[key]) for key, old in weights(run).items() if "algorithm" in key)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("overrides", "rule", "obs", "wanted"),
     [

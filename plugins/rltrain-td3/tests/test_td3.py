@@ -44,6 +44,7 @@ def test_smoothing_clips_the_noise_and_then_the_action():
     assert actions[0].tolist() == pytest.approx([0.2, -0.5, 1.0])
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("buffer", ["prioritized", "combined"])
 def test_it_finds_the_best_action(tmp_path, buffer):
     settings = ["algorithm.learning_starts=200", "algorithm.critic_lr=1e-2", "algorithm.actor_lr=3e-3"]

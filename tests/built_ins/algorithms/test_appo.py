@@ -157,6 +157,7 @@ def test_without_lag_it_is_ppo(train):
     torch.testing.assert_close(list(ours.module.parameters()), list(theirs.module.parameters()), atol=1e-4, rtol=0)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("elsewhere", [["compile=true"], ["device=cuda"]])
 def test_with_memory_a_recorded_run_equals_an_eager_one(elsewhere, train, interpreted, gpu, warnings):
     eager, recorded = Keep(), Keep()

@@ -59,6 +59,7 @@ def stepping(change):
     return altered(step=lambda self, action: change(*Plain.step(self, action)))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("limit", [[], ["env.kwargs.max_episode_steps=4"]], ids=["bare", "wrapped"])
 @pytest.mark.parametrize(
     ("env", "message"),

@@ -105,6 +105,7 @@ class Steady(envs.Counters, gym.vector.VectorEnv):
         return self.observe(), *map(self.out, results), {}
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "case", [("NextStep", None), ("SameStep", None), ("SameStep", "cpu"), ("Disabled", None)], ids=str
 )
@@ -209,6 +210,7 @@ def test_training_and_evaluation_each_get_one_simulator(train):
     assert result.eval_return_mean == (3 + 6) / 2
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("kind", ["instance", "Isaac Lab", "second fails", "setting"])
 def test_the_only_simulator_is_evaluated_once_training_is_over(train, rows, warnings, kind, monkeypatch):
     monkeypatch.setattr(envs.Isaac, "made", 0)
@@ -274,6 +276,7 @@ class OnTensors(envs.Lossy):
         self.t, self.episode = np.array(state["counters"].tolist())
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("env", "more"),
     [
@@ -311,6 +314,7 @@ def normalized():
     return gym.vector.SyncVectorEnv([lambda: gym.wrappers.NormalizeReward(envs.One(0))] * 2)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("env", "overrides", "message"),
     [

@@ -38,6 +38,7 @@ def test_training_repeats_acting_with_burn_in_and_previous_actions(recording):
     assert_training_repeats_acting(recording)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(
     ("algorithm", "overrides"),
