@@ -34,6 +34,8 @@ def set_up_launcher(config: DictConfig) -> dict[str, str]:
     cores_per_job = max(learners * threads, workers)
     environment = {"OMP_NUM_THREADS": str(threads)}  # for an env's own NumPy
     if class_name(launcher) == "JoblibLauncher":
+        # joblib keeps its workers between calls, with the working directory and environment that they started in.
+        require("joblib.externals.loky", extra="joblib").get_reusable_executor(reuse=True).shutdown()
         if launcher.n_jobs == -1:
             launcher.n_jobs = max(1, require("joblib", extra="joblib").cpu_count() // cores_per_job)
         if launcher.batch_size == "auto":

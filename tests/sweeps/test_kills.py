@@ -39,6 +39,15 @@ def test_a_killed_job_fails_alone(launcher):
 
 
 @SLOW
+def test_a_sweep_under_joblib_owes_nothing_to_the_one_before(tmp_path, monkeypatch):
+    for pay in (2, 3):
+        (tmp_path / str(pay)).mkdir()
+        monkeypatch.chdir(tmp_path / str(pay))
+        assert command(*LAUNCH, MORTAL, *LAUNCHERS["joblib"], f"env.kwargs.pay={pay}") == 0
+        assert result("sweep/0")["eval_return_mean"] == pay
+
+
+@SLOW
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_halving_goes_on_after_a_segfault_in_a_later_round(launcher):
     search = ["hydra/sweeper=halving", "hydra.sweeper.n_trials=3", "hydra.sweeper.rounds=2", "hydra.sweeper.factor=2"]
