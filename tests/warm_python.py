@@ -19,7 +19,7 @@ _lock = threading.Lock()
 
 class Popen(subprocess.Popen):
     def _execute_child(self, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest):
-        if not _imports_torch(args):
+        if preexec_fn or not _imports_torch(args):
             super()._execute_child(args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest)
             return
         pipes, new_session, group = rest[3:9], *rest[-2:]
