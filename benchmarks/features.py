@@ -44,6 +44,7 @@ COMMANDS = {
     "check": (5_000, f"check {STOCK} --steps {{n}} --seconds 60"),
     "eval of a rule": (20, f"eval {RULE} {PENDULUM} --episodes {{n}}"),
     "record to CSV": (20, f"record {RULE} {PENDULUM} --episodes {{n}} --output {{out}}.csv"),
+    "record short episodes": (500, f"record {RULE} {PENDULUM} eval.horizon=10 --episodes {{n}} --output {{out}}"),
     "estimate": (100, f"eval {RULE} dataset.path={{log}} dataset.action_bounds=[-2,2] dataset.time_limit=200"),
     "halving": (4_000, f"-m hydra/sweeper=halving {SEARCH} hydra.sweep.dir={{out}}"),
     "pbt": (4_000, f"-m hydra/sweeper=pbt hydra.sweeper.rounds=2 {SEARCH} hydra.sweep.dir={{out}}"),

@@ -40,6 +40,7 @@ _NO_ROOM = (
     errno.EEXIST,
 )
 _ENDLESS = 100_000
+_BATCH_BYTES, _ARRAY_BYTES = 2**25, 2**13
 
 
 def record(
@@ -146,14 +147,27 @@ def _write(
             truncations=is_last & episode.truncated,
         )
 
-    for episode in episodes:
-        _check_room(folder, sum(leaf.nbytes for leaf in leaves(episode.columns)))
-        storage.update_episodes([buffer(episode)])
+    for batch, size in _batches(episodes):  # each call opens the file and reads its whole index
+        _check_room(folder, size)
+        storage.update_episodes(map(buffer, batch))
     return summary
+
+
+def _batches(episodes: Iterable[Episodes]) -> Iterator[tuple[list[Episodes], int]]:
+    """Each with a bound on the bytes that HDF5 takes for it, also for the flags and the group."""
+    batch, size = [], 0
+    for episode in episodes:
+        batch.append(episode)
+        size += sum(2 * leaf.nbytes + _ARRAY_BYTES for leaf in leaves(episode.columns)) + 3 * _ARRAY_BYTES
+        if size >= _BATCH_BYTES:
+            yield batch, size
+            batch, size = [], 0
+    if batch:
+        yield batch, size
 
 
 def _check_room(folder: Path, size: int) -> None:
     """HDF5 crashes the process after a write has failed, so a plain file tries that write first."""
     with tempfile.TemporaryFile(dir=folder) as trial:
         trial.seek(max((path.stat().st_size for path in folder.glob("data/*")), default=0))
-        trial.write(bytes(2 * size + 2**17))
+        trial.write(bytes(size + 2**17))

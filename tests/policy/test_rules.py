@@ -42,6 +42,18 @@ def test_a_rule_is_recorded_and_scored_as_a_plain_loop_plays_it(capsys):
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["eval_return_mean"] == 60
 
 
+def test_a_recording_in_batches_has_every_episode_and_takes_no_more_room_than_it_tried(monkeypatch):
+    pytest.importorskip("minari")
+    tried = []
+    monkeypatch.setattr("rltrain.serving.recording._BATCH_BYTES", 2**19)
+    monkeypatch.setattr("rltrain.serving.recording._check_room", lambda folder, size: tried.append(size))
+    for output in ("log", "log.csv"):
+        assert command("record", "rules.py:lean", "env.id=CartPole-v1", "eval.horizon=30", "--output", output) == 0
+    batched, plain = ([each.get_observations() for each in rltrain.read_dataset(name)] for name in ("log", "log.csv"))
+    np.testing.assert_array_equal(batched, np.float32(plain))
+    assert 2 < len(tried) < len(plain) / 5 and Path("log/data/main_data.hdf5").stat().st_size < sum(tried)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
