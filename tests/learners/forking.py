@@ -1,4 +1,4 @@
-"""Forks stand in for new interpreters, each of which would take seconds to import torch."""
+"""Forks stand in for new interpreters, so that every learner has the patches of its test."""
 
 import gc
 import os
