@@ -30,7 +30,8 @@ bench: .venv/installed-dev
 	$(INSTALL) --editable .
 	touch $@
 
-# Compiling all their files would take longer than installing them, and the tests import few.
+# pip takes minutes over so many packages.
 .venv/installed-dev: pyproject.toml constraints.txt plugins/rltrain-td3/pyproject.toml | .venv/bin/python
-	$(INSTALL) --no-compile --editable ".[dev]" --editable plugins/rltrain-td3
+	$(INSTALL) uv
+	.venv/bin/uv pip install --quiet --python .venv --constraint constraints.txt --editable ".[dev]" --editable plugins/rltrain-td3
 	touch $@ .venv/installed
