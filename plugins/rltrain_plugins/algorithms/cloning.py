@@ -1,13 +1,14 @@
 """What BC and IQL share: a policy that makes the logged actions likely."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from rltrain import Adam, AlgorithmSetup, Batch, Loss, Observations, masked_mean, setting
+from rltrain import Adam, Algorithm, AlgorithmSetup, Batch, Buffer, Loss, Observations, Phase, masked_mean, setting
 from rltrain.distributions import ActionHead, Distribution
-from rltrain_plugins.algorithms.replay import ReplayConfig
+from rltrain_plugins.algorithms.replay import ReplayConfig, paced_batches
 
 
 @dataclass(kw_only=True)
@@ -40,3 +41,29 @@ class Clone(nn.Module):
         """-mean(weight * log pi(a|s))."""
         log_prob, mask = self(batch["obs"]).log_prob(batch["actions"]), batch["mask"]
         return Loss(-masked_mean(weights * log_prob, mask), {"log_prob": masked_mean(log_prob, mask)})
+
+
+class Cloner[Config: CloningConfig](Algorithm):
+    """Trains a `Clone` on `actor_loss`, among whatever other `phases` a subclass adds."""
+
+    def __init__(self, config: Config, setup: AlgorithmSetup) -> None:
+        super().__init__()
+        self.config, self.setup = config, setup
+        self.actor = Clone(setup)
+        self.noise_width, self.updates_per_step = self.actor.head.noise_width, config.replay_ratio
+        self.step = setup.fuse(*self.phases(Phase("actor", self.actor_loss, [self.actor.optimizer(config, setup)])))
+
+    def phases(self, actor: Phase) -> list[Phase]:
+        return [actor]
+
+    def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
+        return {"actions": self.actor.actions(obs, noise)}
+
+    def action_distribution(self, obs: Observations) -> Distribution:
+        return self.actor(obs)
+
+    def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
+        return paced_batches(self.config, self.setup, buffer, fresh_steps)
+
+    def actor_loss(self, batch: Batch) -> Loss:
+        raise NotImplementedError

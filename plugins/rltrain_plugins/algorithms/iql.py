@@ -1,31 +1,15 @@
 """Implicit Q-learning: cloning weighted by advantages, from critics of logged actions only; Kostrikov et al. 2022."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rltrain import (
-    Adam,
-    Algorithm,
-    AlgorithmSetup,
-    Batch,
-    Buffer,
-    Loss,
-    Observations,
-    Phase,
-    Problem,
-    Target,
-    masked_mean,
-    setting,
-)
-from rltrain.distributions import Distribution
-from rltrain_plugins.algorithms.cloning import Clone, CloningConfig
+from rltrain import Adam, Batch, Loss, Observations, Phase, Problem, Target, masked_mean, setting
+from rltrain_plugins.algorithms.cloning import Cloner, CloningConfig
 from rltrain_plugins.algorithms.critics import Critics, critics_loss
 from rltrain_plugins.algorithms.discount import usual_gamma
-from rltrain_plugins.algorithms.replay import paced_batches
 
 
 @dataclass(kw_only=True)
@@ -46,14 +30,7 @@ def expectile_errors(advantages: Tensor, expectile: Tensor | float) -> Tensor:
     return torch.where(advantages < 0, 1 - expectile, expectile) * advantages.square()
 
 
-class IQL(Algorithm):
-    def __init__(self, config: IQLConfig, setup: AlgorithmSetup) -> None:
-        super().__init__()
-        self.config, self.setup = config, setup
-        self.actor = Clone(setup)
-        self.noise_width, self.updates_per_step = self.actor.head.noise_width, config.replay_ratio
-        self.step = setup.fuse(*self.phases(Phase("actor", self.actor_loss, [self.actor.optimizer(config, setup)])))
-
+class IQL(Cloner[IQLConfig]):
     def phases(self, actor: Phase) -> list[Phase]:
         config, setup = self.config, self.setup
         self.critics = Critics(setup, 2 if config.twin_q else 1)
@@ -72,17 +49,8 @@ class IQL(Algorithm):
             Phase("critic", self.critic_loss, optimizers(self.critics), then=lambda: self.targets.update(tau)),
         ]
 
-    def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
-        return {"actions": self.actor.actions(obs, noise)}
-
-    def action_distribution(self, obs: Observations) -> Distribution:
-        return self.actor(obs)
-
     def state_values(self, obs: Observations) -> Tensor:
         return self.value(obs).squeeze(-1)
-
-    def batches(self, buffer: Buffer, fresh_steps: int) -> Iterator[Batch]:
-        return paced_batches(self.config, self.setup, buffer, fresh_steps)
 
     def advantages(self, batch: Batch) -> Tensor:
         """The lower target Q of the logged action, less V(s)."""
