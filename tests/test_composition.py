@@ -64,7 +64,7 @@ def pairwise_cases():
 
 
 @pytest.mark.parametrize("case", pairwise_cases(), ids=lambda case: "-".join(case.values()))
-@pytest.mark.one_in(6)
+@pytest.mark.one_in(20)
 def test_it_works_or_is_refused_for_its_reason(train, tmp_path, case):
     observation, action = OBSERVATIONS[case["observation"]], ACTIONS[case["action"]]
     env = partial(Noise, observation, action)

@@ -54,7 +54,7 @@ def batch_of(value):
     [(space, Discrete(2)) for space in OBSERVATIONS] + [(VECTOR, a) for a in ACTIONS],
     ids=str,
 )
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(20)
 def test_every_space_trains_saves_and_acts(train, observation, action, connectors):
     small = ["model.image_features=8", "model.channels=[4,4]", "eval.episodes=1"]
     result = train(*SHORT, *small, f"connector={connectors}", env=partial(Noise, observation, action))
@@ -171,7 +171,7 @@ class Guarded(gym.Env):
         return obs, 1.0, self.np_random.random() < 0.2, False, info
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("where", ["obs", "info"])
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
 def test_masks_hold_in_training_evaluation_and_after_loading(train, algorithm, where):

@@ -64,8 +64,8 @@ def run(tmp_path, train):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.one_in(3)
 def test_a_change_in_update_takes_effect_and_outlasts_a_resume(run, warnings, change):
     eager = weights(run(update=CHANGES[change]))
     assert not torch.equal(eager, weights(run()))

@@ -68,7 +68,7 @@ def assert_same_losses(first, second):
 
 @MODES
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.one_in(8)
+@pytest.mark.one_in(22)
 def test_graphs_match_eager(train, notices, case, mode):
     env = partial(Noise, Box(0, 255, (40, 40, 3), np.uint8), Discrete(3)) if "cnn" in case else None
     runs = [
@@ -92,6 +92,7 @@ def test_offline_graphs_match_eager(train, notices, tmp_path, algorithm, mode):
     assert not any("eagerly" in notice for notice in notices)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_between_devices(train):
     first = train(*CASES["sac"], "device=cuda", "compile=auto")
     for device, updates in (("cpu", 16), ("cuda", 24)):
@@ -101,6 +102,7 @@ def test_a_checkpoint_moves_between_devices(train):
     assert on_gpu == pytest.approx(on_cpu, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_auto_takes_the_gpu_only_where_it_pays(train):
     for overrides, device in (([*CASES["sac"][:2], "model.hidden=[256,256]"], "cuda"), ([], "cpu")):
         run_dir = train(*overrides, "device=auto", "stop.env_steps=1").run_dir

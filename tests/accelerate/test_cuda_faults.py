@@ -35,6 +35,7 @@ def test_the_stand_in_refuses_what_cuda_does(stand_in):
         graphs[0].replay()
 
 
+@pytest.mark.slow
 def test_forty_evaluations_share_one_graph(stand_in, train, warnings):
     result = train(*SMALL, "device=cuda", "compile=auto", "eval.episodes=1", "eval.every_steps=8", "stop.env_steps=320")
     assert (result.env_steps, warnings) == (320, [])
@@ -85,6 +86,7 @@ def test_the_second_gpu_is_used_alone(stand_in, train, warnings):
     assert (stand_in.used, warnings) == ({1}, [])
 
 
+@pytest.mark.slow
 def test_a_sweep_s_jobs_take_the_gpus_in_turn(stand_in, scratch):
     command("-m", "seed=0,1,2", *SMALL, "device=cuda", "stop.updates=1", "eval.episodes=1", "hydra.sweep.dir=sweep")
     configs = [path.read_text() for path in sorted(Path("sweep").glob("*/config.yaml"))]

@@ -72,7 +72,7 @@ def test_a_changing_value_is_followed_in_silence(warnings):
     assert not warnings and not accelerator.changes
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -104,6 +104,7 @@ def test_a_loaded_policy_passes_to_a_replay_and_acts_the_same(train, replayed):
 
 
 @pytest.mark.parametrize(("switch", "threads", "compiled"), [(20, 1, 2), (20, 2, 2), (1000, 1, 0)])
+@pytest.mark.one_in(2)
 def test_what_a_run_switches_to_has_been_compiling_meanwhile(train, monkeypatch, switch, threads, compiled):
     prepared, loaded = set(), []
 

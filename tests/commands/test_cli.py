@@ -122,7 +122,7 @@ def test_a_mistake_is_named_with_its_fix(train, folder, override, message):
 
 
 @pytest.mark.parametrize("override", ["algorithm.lrr=1", "algorithm=poo", "env.id=Cartpole-v1", "plugin"])
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(4)
 def test_a_mistake_exits_with_one_line(folder, override):
     done = command(override)
     assert done.returncode == 1
@@ -145,7 +145,7 @@ def test_help_and_plugins_import_no_torch(folder):
     assert "algorithm.epsilon_steps=" in command("algorithm=dqn", "--help").stdout
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize(
     "name", ["maze.py:Maze", "maze.py:make", "maze:Maze", "maze:LocalMaze-v0", "maze.py:LocalMaze-v0"]
 )
@@ -185,7 +185,7 @@ def test_a_connector_that_a_preset_tuned_does_not_come_back(folder):
     assert (first.plugin.name, second.config.frames) == ("normalize_obs", 2)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize("name", [plugin.name for plugin in Registry().options("experiment")])
 def test_every_preset_composes(name):
     assert config_of(f"experiment={name}").stop.env_steps is None  # or it would cut a run that the user made longer

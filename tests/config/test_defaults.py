@@ -78,6 +78,7 @@ def test_suggestions_follow_from_the_problem_and_are_saved(mine, train):
     assert (saved["buffer"]["capacity"], saved["runner"]["num_envs"]) == (100, 4)
 
 
+@pytest.mark.slow
 def test_a_users_own_settings_keep_their_defaults_against_the_built_in_algorithms(train, tmp_path):
     (tmp_path / "own.py").write_text(
         """if True:

@@ -42,7 +42,7 @@ def saved(folder):
     return yaml.safe_load(Path(folder, "config.yaml").read_text())
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(9)
 @pytest.mark.parametrize(
     ("text", "overrides"),
     [
@@ -107,6 +107,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(VALUES)
 def test_any_value_reaches_the_env_as_it_was_written(value):
@@ -147,7 +148,7 @@ def test_python_takes_a_path_or_a_dict():
     }
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["algorithm=dqn", "~algorithm.epochs", "connector=[frame_stack]"]])
 def test_a_run_s_config_repeats_it(more):
     base = [item for item in SHORT if not (more and "epochs" in item)] + [item for item in more if item[0] != "~"]
@@ -165,7 +166,7 @@ def test_a_stranger_s_config_runs_none_of_their_code_unasked(stranger):
     assert command("theirs/config.yaml", "--trust") == 0
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     "flags",
     [

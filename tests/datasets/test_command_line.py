@@ -40,6 +40,7 @@ class Battery(gym.Env):
     ("header", "settings"),
     [("soc,price,hour", []), ("charge,cost,h", ["dataset.columns.obs={hour:h,soc:charge,price:cost}"])],
 )
+@pytest.mark.one_in(2)
 def test_columns_fill_the_envs_dict(tmp_path, monkeypatch, header, settings):
     monkeypatch.setitem(gym.registry, "Battery-v0", gym.envs.registration.EnvSpec("Battery-v0", Battery))
     rows = "0.5,1,3,1,0,True\n0.5,8,3,0,0,True\n" * 20
@@ -57,6 +58,7 @@ def test_columns_fill_the_envs_dict(tmp_path, monkeypatch, header, settings):
         ({"episode_starts": [1, 0, 1, 0]}, "2 episodes, 3 steps, mean return 3.5 "),
     ],
 )
+@pytest.mark.one_in(2)
 def test_a_run_says_which_episodes_it_found(tmp_path, capfd, marks, read):
     write(tmp_path / "log.h5", {"obs": [0.0, 1, 2, 3], "actions": [0, 1, 0, 1], "rewards": [1, 2, 4, 8], **marks})
     assert clone("dataset.path=log.h5", "runner.holdout=0") == 0

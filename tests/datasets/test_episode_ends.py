@@ -26,6 +26,7 @@ def read(tmp_path, columns, /, **settings):
 
 @pytest.mark.parametrize("suffix", FORMATS)
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.one_in(3)
 def test_episodes_come_back_however_blocks_and_files_cut_them(tmp_path, small_blocks, suffix, seed):
     rng = np.random.default_rng(seed)
     told = stories(rng, 30, longest=40)

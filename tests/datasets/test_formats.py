@@ -298,6 +298,7 @@ def test_a_local_plugin_adds_a_format(tmp_path, request):
 
 
 @pytest.mark.parametrize("suffix", [".h5", ".npz"])
+@pytest.mark.one_in(2)
 def test_a_pass_holds_a_small_part_of_the_data(tmp_path, monkeypatch, suffix):
     for module in ("rltrain.datasets.dataset", "rltrain_plugins.datasets.arrays"):
         monkeypatch.setattr(f"{module}.BLOCK_BYTES", 1 << 17)

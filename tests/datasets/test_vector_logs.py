@@ -49,6 +49,7 @@ def without_final_observation(story):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.one_in(2)
 def test_any_set_of_marks_gives_each_env_its_episodes(tmp_path, rng, seed):
     by_env = [stories(rng, rng.integers(1, 8), longest=20) for _ in range(rng.integers(2, 6))]
     resets = seed % 3 == 0

@@ -22,6 +22,7 @@ def test_the_random_games_cover_the_hard_cases():
 
 
 @pytest.mark.parametrize("as_arrays", [False, True])
+@pytest.mark.one_in(2)
 def test_record(scripts, as_arrays):
     for script in scripts:
         game = script.play().to_numpy() if as_arrays else script.play()
@@ -46,6 +47,7 @@ def test_conservation(scripts):
             assert sum(map(measure, chunks)) == measure(game)
 
 
+@pytest.mark.one_in(2)
 def test_split(scripts):
     for script in scripts:
         game, whole = script.play(), script.summary()
@@ -57,6 +59,7 @@ def test_split(scripts):
             assert game_summary(sliced(joined, start, stop, lookback)) == script.summary(start, stop, lookback)
 
 
+@pytest.mark.one_in(2)
 def test_prefix(scripts):
     for script in scripts:
         game, growing = script.play(), script.play(0)

@@ -145,6 +145,7 @@ def test_games_are_joined_across_policies_and_fragments(scripts):
         assert game_summary(game) == script.summary()
 
 
+@pytest.mark.one_in(2)
 def test_games_from_closed_steps_alone(scripts):
     for script in scripts:
         (game,) = MultiAgentEpisode.from_chunks(replace(part, game_notes=None) for part in packed_by_policy(script))

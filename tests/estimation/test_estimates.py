@@ -67,6 +67,7 @@ def test_a_corridor_has_the_values_of_arithmetic(capsys, warnings, rule, value):
     assert found["logged_value"] == pytest.approx(total / 1000)
 
 
+@pytest.mark.slow
 def test_a_tank_in_raw_units_and_a_policy_far_from_its_log(capsys, warnings, monkeypatch):
     rng, steps = np.random.default_rng(0), []
     for _ in range(100):
@@ -86,6 +87,7 @@ def test_a_tank_in_raw_units_and_a_policy_far_from_its_log(capsys, warnings, mon
     assert "dataset.action_bounds" in command("eval", "rules.py:flood", "dataset.path=log.npz")
 
 
+@pytest.mark.slow
 def test_a_policy_that_outlasts_the_logged_episodes_gets_the_warning(capsys, warnings):
     """Going right ends the episode, which the log does at once in half of them."""
     lengths = np.random.default_rng(0).geometric(0.5, 200)

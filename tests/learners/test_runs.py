@@ -290,6 +290,7 @@ def test_it_joins_a_launchers_processes(train, tmp_path, monkeypatch, unlike, la
     assert (status, unlike, (tmp_path / "1").exists()) == (0, set(), False)
 
 
+@pytest.mark.slow
 def test_a_killed_learner_ends_the_run_and_it_resumes(train, tmp_path, request):
     earlier, family, killed = set(psutil.Process().children(recursive=True)), [], []
 

@@ -57,6 +57,7 @@ def part(batch, rank, learners):
         ("algorithm=td3", 4 * 2 + 2),
     ],
 )
+@pytest.mark.one_in(6)
 def test_two_learners_on_halves_give_the_weights_of_one(algorithm, exchanges, mode):
     overrides = f"{algorithm} model.hidden=[16] algorithm.batch_size=32".split()
     one, source = module_for(lambda: gym.make("Pendulum-v1"), *overrides)
@@ -123,6 +124,7 @@ class Descent:
 
 @pytest.mark.parametrize("loss", [whitened, through_statistics, of_two_masks, balanced, added_in_place])
 @pytest.mark.parametrize("modes", ["recorded recorded recorded", "recorded eager"])
+@pytest.mark.one_in(4)
 def test_means_in_a_loss_are_those_of_the_whole_batch(loss, modes):
     random, modes = torch.Generator().manual_seed(0), modes.split()
     columns = [torch.randn(3, 12, *shape, generator=random) for shape in ([4], [], [])]

@@ -115,7 +115,7 @@ def flip_a_byte(path):
     path.write_bytes(data)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "damage", [flip_a_byte, lambda path: os.truncate(path, 100), lambda path: path.write_bytes(b"")]
 )
@@ -181,6 +181,7 @@ def test_checkpoints_share_their_rows_and_few_are_kept(train):
         assert rltrain.load_policy(path).act([0, 0]) in range(3)
 
 
+@pytest.mark.slow
 def test_the_best_policy_is_kept(train, rows):
     run_dir = train(
         "stop.env_steps=3000", "eval.episodes=2", "eval.every_steps=500", "runner.num_envs=8", "algorithm.lr=0.1"

@@ -37,6 +37,7 @@ def test_a_corrected_constant_counts_everywhere():
     assert min(metrics["episode_return_mean"], metrics["eval_return_mean"]) >= 700
 
 
+@pytest.mark.slow
 def test_sixteen_envs_with_large_tables_make_a_small_checkpoint(warnings):
     train("run", f"env.id={ENVS}:Tabled", "runner.num_envs=16", "runner.fragment_length=4")
     assert max(path.stat().st_size for path in Path("run/checkpoints").glob("*.zip")) < 100_000
@@ -100,11 +101,11 @@ def test_a_game_keeps_its_curriculum():
     assert (look.run.call_envs("get_level"), look.run.call_eval_envs("get_level")) == ([5, 5], [6, 6])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "error", "runner"),
     [("raise", ConnectionError, "local"), ("nan", NonFiniteError, "local"), ("raise", ConnectionError, "subprocess")],
 )
-@pytest.mark.one_in(3)
 def test_a_failing_env_leaves_the_last_whole_iteration_saved(warnings, how, error, runner):
     class Break(Callback):
         dispensable = True

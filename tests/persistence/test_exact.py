@@ -85,7 +85,7 @@ def compare(train, rows, tmp_path):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(16)
 def test_resuming_changes_nothing(compare, notices, case):
     compare(*CASES[case])
     assert not any("start again" in notice for notice in notices)
@@ -103,6 +103,7 @@ def test_an_irregular_game_with_history(compare):
     compare(*PPO, "env=pettingzoo", "connector=[normalize_obs,frame_stack]", env=partial(TurnBased, 4))
 
 
+@pytest.mark.slow
 def test_offline(compare, tmp_path):
     rng = np.random.default_rng(0)
     columns = {"observations": (99, 3), "next_observations": (99, 3), "actions": (99, 1), "rewards": 99}

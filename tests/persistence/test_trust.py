@@ -87,6 +87,7 @@ def edit_policies(folder, **changes):
         ("policies.a.overrides", ["hydra.searchpath=[pkg://trap]"]),
     ],
 )
+@pytest.mark.one_in(3)
 def test_a_config_that_names_code_is_refused_by_every_command(trap, key, value):
     train("run")
     edit_config(key, json.loads(json.dumps(value).replace("TRAP", trap)))
@@ -142,6 +143,7 @@ def test_a_copy_stands_in_only_while_all_copies_are_as_they_were(trap, planted):
         ["hydra/launcher=submitit_slurm", "+hydra.launcher.setup=['touch marker']"],
     ],
 )
+@pytest.mark.one_in(3)
 def test_a_sweep_that_names_code(arguments):
     assert command("-m", *TINY_PPO, "stop.env_steps=32", "hydra.sweep.dir=sweep") == 0
     plan = json.loads(Path("sweep/sweep.json").read_text())
@@ -158,12 +160,14 @@ def test_a_sweep_that_names_code(arguments):
         ["env=pettingzoo", "env.id=mpe2:mpe/simple_spread-v4"],
     ],
 )
+@pytest.mark.one_in(4)
 def test_installed_plugins_and_registered_envs_need_no_consent(stranger, overrides):
     with stranger():
         train("run", *overrides, base=TINY_PPO[:5])
     assert [command(*arguments) for arguments in OPENERS[:2]] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_stranger_s_plain_sweep_resumes(stranger):
     with stranger():
         assert command("-m", *TINY_PPO, "seed=0,1", "connector=[]", "stop.env_steps=32", "hydra.sweep.dir=sweep") == 0

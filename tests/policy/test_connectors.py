@@ -67,7 +67,7 @@ def flat(values):
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(8)
 def test_learning_sees_what_acting_saw(seed):
     rng = np.random.default_rng(seed)
     names = rng.permutation(["normalize_obs", "frame_stack", "prev_action_reward", "sparse"])[: rng.integers(1, 5)]

@@ -33,7 +33,7 @@ def test_a_new_episode_gets_unrelated_noise():
     assert np.corrcoef(before[~renewed], values[~renewed, 0])[0, 1] > 0.95
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["Pendulum-v1", "rltrain_plugins.tensor_envs:Pendulum"])
 @pytest.mark.parametrize("algorithm", ["ppo", "sac"])
 def test_actions_are_smooth_in_time_only_with_a_color(algorithm, env):
@@ -95,6 +95,7 @@ class LateReward(gym.Wrapper):
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+@pytest.mark.one_in(2)
 def test_curiosity_is_free_of_units_and_the_envs_own_return_is_reported(train, algorithm):
     overrides = [f"algorithm={algorithm}", "connector=[rnd]", "runner.num_envs=1", "runner.fragment_length=32"]
     overrides += ["stop.env_steps=256", *["algorithm.learning_starts=32"] * (algorithm == "dqn")]

@@ -11,7 +11,7 @@ QUARTERS = ["runner.num_envs=1", "runner.fragment_length=25", "metrics.every_ste
 PRIORITIZED = ["buffer=prioritized", "algorithm.learning_starts=20", "algorithm.replay_ratio=0.1", *QUARTERS]
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("schedule", "rates"),
     [
@@ -53,6 +53,7 @@ def test_beta_rises_to_one(train, rows):
 
 
 @pytest.mark.parametrize(("algorithm", "name"), [("dqn", "beta"), ("iql", "buffer_beta")])
+@pytest.mark.one_in(2)
 def test_a_callback_sets_beta_and_that_outlasts_a_resume(train, algorithm, name):
     class Even(rltrain.Callback):
         def on_iteration_end(self, run):

@@ -66,13 +66,13 @@ def assert_same_learning(results, reward):
         ("Pendulum-v1", 2e3, "algorithm=ppo runner=subprocess runner.workers=1"),
     ],
 )
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(10)
 def test_the_first_updates_are_the_same_in_any_units(train, env, reward, overrides):
     overrides = [*overrides.split(), *SMALL, *([] if "ppo" in overrides else REPLAY), "stop.env_steps=72"]
     assert_same_learning([train(*overrides, env=partial(InUnits, env, unit)) for unit in (1, reward)], reward)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.parametrize("algorithm", ["bc", "iql", "cql"])
 def test_so_are_those_from_a_dataset(train, tmp_path, env, algorithm):
@@ -116,6 +116,7 @@ def test_without_normalising_the_units_matter(train):
         assert_same_learning(results, 9)
 
 
+@pytest.mark.slow
 def test_a_loaded_and_an_exported_policy_carry_the_statistics(train):
     import onnxruntime
 
@@ -205,6 +206,7 @@ def test_an_entry_that_never_varied_is_ignored():
 
 
 @pytest.mark.parametrize("overrides", [[], ["normalize=false", "model.activation=tanh", "model.layer_norm=false"]])
+@pytest.mark.one_in(2)
 def test_init_from_acts_as_its_source_whatever_the_defaults_are(train, overrides):
     base = ["env.id=Pendulum-v1", "stop.env_steps=1"]
     first = train(*base, *overrides, "model.hidden=[8]")

@@ -170,6 +170,7 @@ def test_tables_are_written_as_json_and_as_inert_csv():
     assert "did not write it" in command("report", "runs")
 
 
+@pytest.mark.slow
 def test_a_rule_is_a_baseline_and_a_sweeps_table_agrees_with_its_report(capsys):
     Path("rule.py").write_text("def act(obs): return int(obs[2] + obs[3] > 0)")
     sweep = ["seed=range(4)", "algorithm.lr=0,1e-3", "stop.env_steps=32", "eval.horizon=70", "hydra.sweep.dir=sweep"]

@@ -39,7 +39,7 @@ def use_vector_env(source, make, mode):
     source.make = lambda request: NativeEnv(SyncVectorEnv([copying] * request.num_envs, autoreset_mode=mode))
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize("seed", range(60))
 def test_fragments_hold_exactly_what_happened(seed):
     rng = np.random.default_rng(seed)
@@ -162,6 +162,7 @@ def test_an_observation_of_the_wrong_shape_is_named_with_its_space(value):
 
 @pytest.mark.parametrize("action_space", [Discrete(2), Box(-1, 1, (1,))])
 @pytest.mark.parametrize("noun", ["observation", "reward"])
+@pytest.mark.one_in(4)
 def test_a_nan_from_the_env_is_named(train, noun, action_space):
     class Broken(Noise):
         def step(self, action):

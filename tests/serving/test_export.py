@@ -69,6 +69,7 @@ def noise(kind):
     return [f"plugins=[{PARTS}]", f"env.id={PARTS}:Noise", f"env.kwargs.kind={kind}", "eval.episodes=0"]
 
 
+@pytest.mark.slow
 def test_nested_spaces_of_every_kind_through_every_connector(tmp_path):
     train(tmp_path, *noise("nested"), "connector=[normalize_obs,frame_stack,prev_action_reward]")
     assert command("export", tmp_path) == 0

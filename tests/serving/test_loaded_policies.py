@@ -19,6 +19,7 @@ OBS = np.random.default_rng(0).normal(size=(6, 5, 4)).astype(np.float32)
 @pytest.mark.parametrize(
     "parts", [[], ["model=gru", "model.max_seq_len=4"], ["connector=[frame_stack,prev_action_reward]"]]
 )
+@pytest.mark.one_in(2)
 def test_each_row_of_a_batch_is_an_episode_of_its_own(train, parts):
     folder = train(*BRIEF, *parts).run_dir
     together, alone = rltrain.load_policy(folder), [rltrain.load_policy(folder) for _ in range(5)]
@@ -44,7 +45,7 @@ def test_samples_have_the_stated_probabilities(train, algorithm):
     assert set(policy.act(obs)) == {chances.argmax()}
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("algorithm", "units"), [("ppo", []), ("dqn", []), ("dqn", OWN_SCALER)])
 def test_a_value_is_in_the_envs_units(train, algorithm, units):
     def env():
@@ -65,6 +66,7 @@ def test_what_a_policy_cannot_show_is_named(train):
         policy.probabilities([0, 1, 0])
 
 
+@pytest.mark.slow
 def test_an_exported_program_remembers_and_acts_as_the_policy(train):
     folder = train(*BRIEF, "env.id=Pendulum-v1", "connector=[frame_stack]").run_dir
     assert command("export", folder, "--format", "pt2") == 0

@@ -26,6 +26,7 @@ def overrides_for(name):
     ],
 )
 @pytest.mark.parametrize("unpacked", [Path(__file__).with_name("v1.tar.xz")], indirect=True)
+@pytest.mark.one_in(3)
 def test_they_give_the_weights_of_that_release(stored, train, name, more):
     old = ["normalize=false", "model.layer_norm=false", "env.seed_bits=32", *overrides_for(name)]
     result = train(*old, *f"{QUIET} {RUNS[name]} {more}".split())

@@ -42,6 +42,7 @@ def run(blocks, **names):
         ("episodes", lambda names: any(isinstance(value, rltrain.Episodes) for value in names.values())),
     ],
 )
+@pytest.mark.one_in(8)
 def test_pages_that_stand_alone(manual, page, holds):
     assert holds(run(manual[page]))
 

@@ -52,7 +52,7 @@ def test_a_seed_and_the_same_settings_give_the_same_weights(stored, name):
 
 
 @pytest.mark.parametrize("name", ["ppo", "dqn", "sac", "lstm", "multi_agent", "iql"])
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_a_policy_exports(stored, name):
     assert command("export", name) == 0
     policy = rltrain.load_policy(name)
@@ -96,6 +96,7 @@ def test_a_sweep_resumes(stored):
         assert_ends_as(f"sweep/{job}", expected["resumed"])
 
 
+@pytest.mark.slow
 def test_a_job_that_had_not_started_gets_the_defaults_of_its_sweep(stored):
     shutil.rmtree("sweep/1")
     Path("sweep/.jobs/1.json").unlink()
@@ -122,6 +123,7 @@ def test_a_recording_reads(stored):
     assert rltrain.read_dataset("recording").returns().tolist() == pytest.approx(stored["recording"])
 
 
+@pytest.mark.slow
 def test_old_and_new_runs_share_a_report(stored, train):
     new = train("stop.env_steps=1000", "eval.episodes=1").run_dir
     assert command("report", "sweep", new, "--output=page.html") == 0

@@ -26,6 +26,7 @@ def best(folder="sweep"):
     return OmegaConf.load(f"{folder}/optimization_results.yaml")
 
 
+@pytest.mark.slow
 def test_each_trial_is_the_mean_of_its_seeds_and_resumes_within_a_trial(capsys):
     assert command(*SEARCH, "seed=0,1,2", "algorithm.lr=interval(1e-4,1e-2)", "hydra.sweeper.n_trials=2") == 0
     returns = [[result(f"sweep/{job}/seed-{seed}")["eval_return_mean"] for seed in range(3)] for job in range(2)]
@@ -46,6 +47,7 @@ def test_each_trial_is_the_mean_of_its_seeds_and_resumes_within_a_trial(capsys):
     assert best() == found
 
 
+@pytest.mark.slow
 def test_a_resumed_search_asks_for_the_trials_of_one_that_never_stopped(capsys):
     search = [*SEARCH, *ANY_PAY, "hydra.sweeper.sampler.n_startup_trials=2"]
     assert command(*search, "hydra.sweeper.n_trials=4", "hydra.sweep.dir=whole") == 0

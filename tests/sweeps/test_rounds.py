@@ -77,6 +77,7 @@ def test_halving_trains_the_best_on_as_if_they_had_never_paused(capsys):
     assert "for the steps of 1.75 whole ones" in page and page.count("(stopped early)") == 2
 
 
+@pytest.mark.slow
 def test_a_winner_s_schedule_is_what_it_trained_by_and_can_be_replayed(capsys):
     changing = [LR, "algorithm.clip=interval(0.1,0.3)", "algorithm.gamma=interval(0.8,0.99)", "model.hidden=[4],[8]"]
     search = [*PBT, "hydra.sweeper.n_trials=2", "hydra.sweeper.rounds=3", "stop.env_steps=192", *changing]

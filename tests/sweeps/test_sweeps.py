@@ -36,6 +36,7 @@ def in_a_process(*arguments):
     return subprocess.run(line, capture_output=True, text=True, start_new_session=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_no_job_is_affected_by_an_earlier_one():
     assert command(*LAUNCH, "seed=1,2,1", "model.hidden=[512,512]") == 0
     train("lone", "seed=1", "threads=1", "model.hidden=[512,512]")
@@ -48,6 +49,7 @@ def test_no_job_is_affected_by_an_earlier_one():
     assert "already holds a sweep" in command(*LAUNCH, "seed=1,2")
 
 
+@pytest.mark.slow
 def test_failed_jobs_leave_the_others_whole_and_ranked(capsys, warnings):
     assert command(*LAUNCH, PAYS, "env.kwargs.pay=1,13,3", "seed=0,-1") == "rltrain: 4 of 6 jobs failed."
     assert table(capsys.readouterr().out) == [("4", "3"), ("0", "1"), *((job, "failed") for job in "1235")]
@@ -74,6 +76,7 @@ def test_an_unknown_objective_is_named_and_can_be_put_right_without_training_aga
     assert result("sweep/0") == before
 
 
+@pytest.mark.slow
 def test_swept_algorithms_take_settings_that_the_default_one_lacks():
     settings = ["algorithm=dqn,sac", "algorithm.learning_starts=7", "eval.episodes=0", "stop.env_steps=1"]
     assert command("-m", *QUICK, *settings, f"hydra.sweep.dir={SWEEP}") == 0
@@ -172,6 +175,7 @@ def test_ctrl_c_under_joblib_saves_the_running_jobs_and_starts_no_more():
     assert not HydraConfig.initialized()
 
 
+@pytest.mark.slow
 def test_a_relative_dataset_and_a_config_folder_of_one_s_own_under_chdir():
     Path("data").mkdir()
     steps = {"observations": np.zeros((9, 2), np.float32), "actions": np.arange(9) % 2, "rewards": np.ones(9)}

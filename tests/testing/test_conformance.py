@@ -38,13 +38,13 @@ BUILT_IN = [
 
 
 @pytest.mark.parametrize(("kind", "name", "overrides"), BUILT_IN, ids=[case[1] for case in BUILT_IN])
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(37)
 def test_the_built_ins_pass_and_stay_wholly_compiled(warnings, kind, name, overrides):
     getattr(testing, f"check_{kind}")(name, overrides)
     assert [warning for warning in warnings if "eagerly" in warning] == []
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(13)
 @pytest.mark.parametrize(
     ("kind", "name", "complaint"),
     [

@@ -43,7 +43,7 @@ class Scripted(gym.Env):
         return 0, self.pay(self.steps / 1500) + 0.01 * self.np_random.normal(), True, False, {}
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(11)
 @pytest.mark.parametrize(
     ("env", "overrides", "said"),
     [
@@ -74,6 +74,7 @@ def test_what_a_run_says_at_its_end(train, warnings, env, overrides, said):
     assert warnings == ["\n".join(found)] * bool(said)
 
 
+@pytest.mark.slow
 def test_the_advice_to_train_on_can_be_run(train):
     env = partial(Scripted, lambda t: min(t, 1))
     result = train(*QUICK, env=env)
@@ -82,6 +83,7 @@ def test_the_advice_to_train_on_can_be_run(train):
     assert (longer.env_steps, longer.metrics["diagnosis"]) == (3 * result.env_steps, [])
 
 
+@pytest.mark.slow
 def test_a_policy_that_was_good_from_its_start_is_healthy(train):
     first = train(*QUICK, "algorithm.lr=0.02", env=Match)
     assert train(*QUICK, f"init_from={first.run_dir}", env=Match).metrics["diagnosis"] == []

@@ -47,7 +47,7 @@ def test_a_clone_of_a_constant_acts_in_the_envs_units(tmp_path):
     assert run.module.algorithm.act(Observations(torch.zeros(1, 1)), None)["actions"].item() == pytest.approx(0.5, 0.04)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "algorithm",
     [
@@ -76,7 +76,7 @@ def test_actions_beyond_the_bounds_are_refused_or_clipped(tmp_path):
     assert look.actions == {0, 1}
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("actions", "settings", "space"),
     [
@@ -96,7 +96,7 @@ def test_without_an_env_the_spaces_come_from_the_data(tmp_path, actions, setting
     assert rltrain.load_policy(run.result.run_dir).act([0.0]) in space
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("algorithm", "agreement"), [("bc", 0), ("iql algorithm.beta=5", 1), ("cql", 1)])
 def test_rewards_lead_iql_and_cql_away_from_the_usual_action(tmp_path, algorithm, agreement):
     good = np.arange(200) % 3 == 0
@@ -107,6 +107,7 @@ def test_rewards_lead_iql_and_cql_away_from_the_usual_action(tmp_path, algorithm
     assert rltrain.load_policy(run.result.run_dir).act([0.0]) == agreement
 
 
+@pytest.mark.slow
 def test_cql_undervalues_unseen_actions_and_sac_does_not(tmp_path):
     actions = np.linspace(40, 60, 100)
     path = write(tmp_path / "log.npz", bandit(actions, actions / 20))
@@ -143,7 +144,7 @@ def test_held_out_metrics_match_a_direct_computation(tmp_path, caplog):
     assert {name: run.result.metrics[f"heldout_{name}"] for name in expected} == pytest.approx(expected, 1e-4)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "settings",
     [
@@ -162,6 +163,7 @@ def test_other_parts_combine_and_no_step_is_lost(tmp_path, log, settings):
     assert np.isfinite(run.result.metrics["heldout_td_error"])
 
 
+@pytest.mark.slow
 def test_data_larger_than_memory_streams_to_disk(tmp_path, log, monkeypatch):
     path, steps = log
     settings = f"algorithm=bc dataset.path={path} stop.updates=3"
@@ -202,6 +204,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, swings, monkeypatch, it
 
 
 @pytest.mark.parametrize(("env_id", "online"), [("Pendulum-v1", "sac"), ("Pendulum-v1", "cql"), ("Acrobot-v1", "dqn")])
+@pytest.mark.one_in(3)
 def test_fine_tuning_starts_from_the_weights_and_the_data(tmp_path, swings, env_id, online):
     if online == "dqn":
         swings = write(tmp_path / "log.npz", bandit(np.arange(300) % 3, np.zeros(300), np.zeros((300, 6))))
@@ -267,6 +270,7 @@ def test_a_recording_opens_in_minari_and_replays_in_the_env(tmp_path, swings, mo
     np.testing.assert_allclose([policy.act(obs) for obs in episode.observations[:-1]], episode.actions, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_recording_an_env_that_resets_at_the_step_after_an_end(train):
     """Episodes of two steps and a reset end at tick 200, which is also the end of a fragment."""
     run_dir = train("env.kwargs.max_episode_steps=2", "runner.fragment_length=2", "stop.env_steps=1").run_dir

@@ -49,6 +49,7 @@ def test_each_policy_acts_once_a_step_for_all_its_agents(train):
 
 @pytest.mark.parametrize("model", ["mlp", "lstm"])
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
+@pytest.mark.one_in(3)
 def test_each_algorithm_plays_only_legal_moves(train, algorithm, model):
     class Legal(rltrain.Callback):
         totals = {}
@@ -61,6 +62,7 @@ def test_each_algorithm_plays_only_legal_moves(train, algorithm, model):
     assert Legal.totals["player_1"] == -Legal.totals["player_2"]  # an illegal move pays -1 and 0
 
 
+@pytest.mark.slow
 def test_policies_can_differ_in_algorithm_or_be_random_frozen_or_loaded(train):
     overrides = f"policies.b.overrides={['algorithm.learning_starts=2', 'model.hidden=[6]']}"
     mapping = ["policies.a.agents=[p0]", "policies.b.agents=[p1]", "policies.b.algorithm=dqn", overrides]
@@ -79,6 +81,7 @@ def test_policies_can_differ_in_algorithm_or_be_random_frozen_or_loaded(train):
 
 @pytest.mark.parametrize("mode", ["state", "joint"])
 @pytest.mark.parametrize("kind", [Simultaneous, TurnBased])
+@pytest.mark.one_in(2)
 def test_only_the_critic_sees_the_central_state(train, kind, mode):
     class Look(Keep):
         def on_iteration_end(self, run):
@@ -97,6 +100,7 @@ def test_only_the_critic_sees_the_central_state(train, kind, mode):
     assert rltrain.load_policy(result.run_dir).act(np.zeros(3), agent="p1") in (0, 1)
 
 
+@pytest.mark.slow
 def test_self_play_meets_earlier_snapshots_and_logs_win_rates(train):
     class Watch(Keep):
         history, faced, seats = [], [], set()

@@ -25,6 +25,7 @@ class GlobalDice(Counter):
 
 
 @pytest.mark.parametrize("env", [None, GlobalDice])
+@pytest.mark.one_in(2)
 def test_a_seed_reproduces_and_evaluation_leaves_training_alone(train, rows, env):
     overrides = [*SHORT, "stop.env_steps=200", "connector=[normalize_obs,normalize_reward]"]
     before = np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
@@ -35,7 +36,7 @@ def test_a_seed_reproduces_and_evaluation_leaves_training_alone(train, rows, env
     assert before == (np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("overrides", "reason", "env_steps"),
     [

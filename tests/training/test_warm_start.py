@@ -71,7 +71,7 @@ def test_it_inherits_the_env_the_model_the_connectors_and_the_exploration(train)
     assert all(torch.equal(old[key], new[key]) for key in old if key.startswith("algorithm."))
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize(
     "change", ["model.hidden=[24]", "model.activation=tanh", "normalize=false", "connector=[frame_stack]", "model=gru"]
 )
@@ -86,6 +86,7 @@ def test_other_layers_or_inputs_are_taught_and_never_reinterpreted(train, notice
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "sac"])
+@pytest.mark.one_in(2)
 def test_the_critic_learns_before_the_actor_moves(train, algorithm):
     base = [f"algorithm={algorithm}", *SMALL, *BRIEF, *["algorithm.learning_starts=0"] * (algorithm == "sac")]
     env = lambda: Match(continuous=True)  # noqa: E731
@@ -98,7 +99,7 @@ def test_the_critic_learns_before_the_actor_moves(train, algorithm):
         assert bool(moved & {"actor", "encoder", "distribution"}) == actor_moves
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["dqn", "sac"])
 def test_fine_tuning_leaves_a_poor_rule_behind_and_resumes_exactly(train, algorithm):
     base = [f"algorithm={algorithm}", *SMALL, *BRIEF, "algorithm.learning_starts=0", "init_from=rules.py:choice"]
@@ -112,6 +113,7 @@ def test_fine_tuning_leaves_a_poor_rule_behind_and_resumes_exactly(train, algori
     )
 
 
+@pytest.mark.slow
 def test_it_works_on_a_gpu(train, gpu):
     base = ["algorithm=dqn", *SMALL, *BRIEF, "algorithm.learning_starts=0", "device=cuda", "compile=auto"]
     run = train(*base, "init_from=rules.py:choice", "stop.env_steps=32", "warm_start.critic_updates=99", env=Match)
@@ -128,6 +130,7 @@ def test_offline_it_is_taught_on_the_logged_observations(train):
 
 
 @pytest.mark.parametrize(("buffer", "share"), [("uniform", 0.5), ("prioritized", 0.25)])
+@pytest.mark.one_in(2)
 def test_logged_steps_keep_their_share_of_each_batch(train, monkeypatch, buffer, share):
     data = write(Path("log.npz"), bandit(np.arange(20) % 2, np.full(20, -1.0), np.ones((20, 1))))
     base = ["algorithm=dqn", *SMALL, f"buffer={buffer}", f"dataset.path={data}", f"dataset.share={share}"]
@@ -141,7 +144,7 @@ def test_logged_steps_keep_their_share_of_each_batch(train, monkeypatch, buffer,
     assert all(torch.equal(old, weights(again)[key]) for key, old in weights(run).items() if "algorithm" in key)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     ("overrides", "rule", "obs", "wanted"),
     [
@@ -163,6 +166,7 @@ def test_tensor_envs_memory_teams_and_masks_are_taught_too(train, overrides, rul
     assert policy.act(obs, agent=agent).tolist() == wanted
 
 
+@pytest.mark.slow
 def test_new_observations_do_not_change_a_policy_that_has_not_learned(train):
     base = [*SMALL, "algorithm.lr=0", "env.id=Pendulum-v1"]
     first = train(*base, "stop.env_steps=32")  # a few slow steps, unlike those of whole swings
@@ -172,6 +176,7 @@ def test_new_observations_do_not_change_a_policy_that_has_not_learned(train):
     assert 0 < (new - old).norm() < (alone - old).norm() / 10
 
 
+@pytest.mark.slow
 def test_another_algorithm_finds_its_own_reward_scale(train):
     base = [*SMALL, *BRIEF, "stop.env_steps=32"]
     source = train(*base, env=lambda: TransformReward(Match(), lambda reward: 1000 * reward))
@@ -182,6 +187,7 @@ def test_another_algorithm_finds_its_own_reward_scale(train):
     assert largest == [1000, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "kept"), [(3, True), (100, False)])
 def test_statistics_that_would_flatten_the_data_give_way_to_its_own(train, width, kept):
     obs = np.linspace(-1, 1, 200)[:, None]

@@ -157,7 +157,7 @@ def test_without_lag_it_is_ppo(train):
     torch.testing.assert_close(list(ours.module.parameters()), list(theirs.module.parameters()), atol=1e-4, rtol=0)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("elsewhere", [["compile=true"], ["device=cuda"]])
 def test_with_memory_a_recorded_run_equals_an_eager_one(elsewhere, train, interpreted, gpu, warnings):
     eager, recorded = Keep(), Keep()
@@ -170,6 +170,7 @@ def test_with_memory_a_recorded_run_equals_an_eager_one(elsewhere, train, interp
         torch.testing.assert_close(list(recorded.module.parameters()), list(eager.module.parameters()))
 
 
+@pytest.mark.slow
 def test_conformance():
     check_algorithm("appo", ["runner=local", "algorithm.loss=impala"])
 

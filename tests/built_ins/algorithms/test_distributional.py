@@ -79,7 +79,7 @@ def test_noisy_layers_explore_without_epsilon(noisy, choices):
 
 
 @pytest.mark.parametrize(("distributional", "noisy", "dueling"), list(itertools.product([True, False], repeat=3)))
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(8)
 def test_rainbow_finds_the_known_action_with_any_of_its_parts(train, distributional, noisy, dueling):
     parts = [f"algorithm.distributional={distributional}", f"algorithm.noisy={noisy}", f"algorithm.dueling={dueling}"]
     result = train("algorithm=rainbow", *QUICK, *SMALL["rainbow"], *parts, "stop.updates=60", env=Match)
@@ -134,6 +134,7 @@ def test_xqc_finds_the_known_action_and_keeps_its_weights_at_norm_1(train):
 
 @pytest.mark.parametrize(("end", "value"), [("terminated", 1), ("truncated", 2)])
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.one_in(4)
 def test_each_finds_the_known_value(train, name, end, value):
     settings = [*QUICK, *SMALL[name], "algorithm.gamma=0.5", "stop.env_steps=320", "metrics.every_steps=16"]
     settings += ["algorithm.initial_alpha=1e-6"] * (name == "xqc")

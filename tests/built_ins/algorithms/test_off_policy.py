@@ -98,7 +98,7 @@ def test_dqn_finds_the_known_value(train, end, value, n_step):
 
 @pytest.mark.parametrize("buffer", ["uniform", "prioritized", "reservoir", "mixin"])
 @pytest.mark.parametrize(("algorithm", "continuous"), [("dqn", False), ("sac", False), ("sac", True)])
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(12)
 def test_each_finds_the_known_action_with_each_buffer(train, algorithm, continuous, buffer):
     rates = (
         ["algorithm.lr=0.02"]
@@ -126,6 +126,7 @@ def test_priorities_reach_the_buffer(train):
 
 
 @pytest.mark.parametrize(("num_envs", "fragment"), [(1, 1), (3, 1), (2, 10), (3, 20)])
+@pytest.mark.one_in(2)
 def test_the_replay_ratio_means_the_same_for_any_number_of_envs(train, num_envs, fragment):
     shape = [f"runner.num_envs={num_envs}", f"runner.fragment_length={fragment}"]
     result = train("algorithm=dqn", *QUICK, "algorithm.replay_ratio=0.25", *shape, "stop.env_steps=120")

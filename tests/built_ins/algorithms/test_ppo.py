@@ -98,6 +98,7 @@ def test_the_critic_finds_the_known_value(train, end, overrides, value):
 
 
 @pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.one_in(2)
 def test_the_actor_finds_the_known_action(train, continuous):
     result = train(
         "stop.updates=250", "algorithm.log_std=-1.5", "runner.fragment_length=16", env=partial(Match, continuous)

@@ -25,6 +25,7 @@ def test_the_lambda_returns_and_the_loss_by_hand():
 
 
 @pytest.mark.parametrize(("end", "value"), [("terminated", 1), ("truncated", 2), ("never", 2)])
+@pytest.mark.one_in(2)
 def test_it_finds_the_known_value(train, end, value):
     result = train(
         *QUICK,

@@ -46,6 +46,7 @@ def test_the_vdn_loss_by_hand_with_agents_that_end_and_have_left():
     ("overrides", "best"),
     [([], 8), (["algorithm.mixer=vdn"], 7), (["model=gru", "model.width=8", "model.max_seq_len=2"], 8)],
 )
+@pytest.mark.one_in(3)
 def test_qmix_finds_the_8_of_the_two_step_game_and_vdn_the_7(train, overrides, best):
     quick = ["model.hidden=[16]", "algorithm.lr=0.01", "algorithm.learning_starts=200", "stop.env_steps=3200"]
     random_play = ["algorithm.epsilon_final=1", "buffer.n_step=1"]

@@ -98,6 +98,7 @@ def test_priorities_count():
     assert (buffer.sample()["index"] == 0).float().mean() == pytest.approx(0.9, abs=0.03)
 
 
+@pytest.mark.slow
 def test_it_learns_to_flip_bits_that_random_play_rarely_meets(train):
     quick = ["env.kwargs.bits=7", "model.hidden=[64]", "algorithm.lr=0.01", "stop.env_steps=4000", "eval.episodes=50"]
     assert train(*BITS, *quick).eval_return_mean > -3.2  # the best is about -2.5, and failing is -7

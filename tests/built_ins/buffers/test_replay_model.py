@@ -116,7 +116,7 @@ def random_settings(random, kind):
 
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("kind", [UniformBuffer, PrioritizedBuffer, ReservoirBuffer, MixinBuffer])
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(14)
 def test_batches_equal_views_of_the_whole_episode(kind, seed, tmp_path, monkeypatch):
     monkeypatch.setattr(reservoir, "_LEAST_RECENT", 25)
     random = np.random.default_rng([seed, len(kind.__name__)])

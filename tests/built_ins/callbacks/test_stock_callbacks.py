@@ -48,6 +48,7 @@ def test_they_change_no_weight_and_resume_to_the_same_files():
         assert [round(frame.mean() / 50) for frame in video] == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_kept_policy_is_that_of_its_step_and_the_commands_take_it():
     train(
         "long",
@@ -75,6 +76,7 @@ def test_a_file_of_the_user_s_is_not_written_over():
 
 
 @pytest.mark.parametrize("compiled", ["compile=false", "compile=true"])
+@pytest.mark.one_in(2)
 def test_the_live_policy_follows_training_and_leaves_it_alone(compiled, interpreted):
     def actions(policy):
         policy.reset()

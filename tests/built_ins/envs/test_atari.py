@@ -28,6 +28,7 @@ def test_returns_are_whole_games_true_scores_and_frames_are_single(tmp_path):
     assert (frames.shape, frames.dtype) == ((fragment.steps + len(fragment), 84, 84), np.uint8)
 
 
+@pytest.mark.slow
 def test_dqn_with_a_horizon_evaluates_and_resumes(tmp_path):
     overrides = ["experiment=dqn_atari", "runner.num_envs=1", "runner.horizon=10", "algorithm.learning_starts=20"]
     overrides += ["buffer.capacity=100", "model.image_features=8", "eval.episodes=1", "stop.env_steps=30"]

@@ -29,7 +29,7 @@ def table_for(make, *overrides, **settings):
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("irregular", [False, True])
 @pytest.mark.parametrize("kind", [Simultaneous, TurnBased])
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(40)
 def test_every_reward_goes_to_the_action_before_it(kind, irregular, seed):
     rng, paid = np.random.default_rng(seed), {}
     horizon, soft = [(None, False), (4, False), (2, True)][seed % 3]

@@ -89,6 +89,7 @@ def test_a_wrong_call_is_named_with_its_fix(train, env, message, limit):
         lambda o, r, a, b, i: (torch.from_numpy(o), torch.tensor(r), torch.tensor(a), b, i),
     ],
 )
+@pytest.mark.one_in(2)
 def test_other_forms_of_the_same_values_give_the_same_run(train, change):
     assert torch.equal(*(weights(train(*SMALL, env=env).run_dir) for env in (Plain, stepping(change))))
 
@@ -204,6 +205,7 @@ class Secret(gym.Env):
         return self.obs, float(self.obs["secret"][0]), True, False, {}
 
 
+@pytest.mark.slow
 def test_the_critic_sees_privileged_entries_and_the_actor_and_export_do_not(train):
     import onnxruntime
 

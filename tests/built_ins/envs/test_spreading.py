@@ -170,6 +170,7 @@ def counting(env):
 
 
 @pytest.mark.parametrize("sharing", ["class", "factory", "wrapper", "closure", "patch", "callback", "no fork"])
+@pytest.mark.one_in(3)
 def test_envs_that_may_share_state_stay_and_the_run_says_so_once(train, idle, forked, warnings, monkeypatch, sharing):
     arguments = {
         "class": {"env": Walk},
@@ -218,6 +219,7 @@ def test_a_run_whose_process_dies_resumes_exactly(train, outcome, forked, tmp_pa
     assert outcome(resumed) == outcome(train(*given, "env.processes=1", env=dying))
 
 
+@pytest.mark.slow
 def test_a_signal_to_every_process_saves_the_run(train, outcome, forked, tmp_path):
     def signal_all():
         for number, pid in (
@@ -253,6 +255,7 @@ with locked(pathlib.Path(sys.argv[1])):
 """
 
 
+@pytest.mark.slow
 def test_a_killed_trainer_leaves_no_lock_and_no_process(tmp_path):
     with subprocess.Popen([sys.executable, "-c", STUCK, tmp_path / "run"], stdout=subprocess.PIPE) as trainer:
         child = psutil.Process(int(trainer.stdout.readline()))
@@ -310,6 +313,7 @@ def test_the_quota_is_the_least_of_any_enclosing_group(tmp_path):
 
 
 @pytest.mark.parametrize(("width", "acting"), [(64, 1), (1024, 2)])
+@pytest.mark.one_in(2)
 def test_a_small_policy_leaves_the_other_cores_to_the_envs(train, width, acting):
     seen = {}
 

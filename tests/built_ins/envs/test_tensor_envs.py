@@ -130,6 +130,7 @@ def test_episodes_are_those_of_the_env_s_rules():
 
 
 @pytest.mark.parametrize(("terminates", "value"), [(True, 1), (False, 2)])
+@pytest.mark.one_in(2)
 def test_a_time_limit_is_bootstrapped_and_a_termination_is_not(train, terminates, value):
     given = [f"env.id={PROBES}:Steady", f"env.kwargs.terminates={terminates}", "algorithm.gamma=0.5", "normalize=false"]
     run = train(*given, *SMALL, "algorithm.lr=0.02", "stop.env_steps=640")
@@ -145,6 +146,7 @@ class Promote(rltrain.Callback):
             run.call_envs("promote", 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize(
     "overrides",
@@ -156,7 +158,6 @@ class Promote(rltrain.Callback):
     ],
     ids=["memory", "dqn", "privileged", "sac"],
 )
-@pytest.mark.one_in(4)
 def test_a_resumed_run_ends_as_an_unbroken_one(train, overrides):
     name = next((item[10:] for item in overrides if item.startswith("algorithm=")), "ppo")
     callbacks, common = [Promote()] * (LADDER in overrides), [*SMALL, *overrides, *STEADY[name], "algorithm.gamma=0.9"]
@@ -268,8 +269,8 @@ class Watching(rltrain.Callback):
             self.downloads.__exit__(None, None, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [[], ["connector=[frame_stack,clip_reward]", "model=gru", "model.max_seq_len=4"]])
-@pytest.mark.one_in(2)
 def test_on_a_gpu_ppo_s_fragments_stay_there(train, stand_in, parts):
     given = [LADDER, *SMALL, *parts, "runner.fragment_length=32", "algorithm.epochs=1", "stop.env_steps=384"]
     given += ["algorithm.batch_size=128", "compile=auto"]

@@ -105,7 +105,7 @@ class Steady(envs.Counters, gym.vector.VectorEnv):
         return self.observe(), *map(self.out, results), {}
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     "case", [("NextStep", None), ("SameStep", None), ("SameStep", "cpu"), ("Disabled", None)], ids=str
 )
@@ -181,6 +181,7 @@ def test_infos_reach_the_metrics(env):
     assert env.func is envs.looped or finished["log.level"].tolist() == [7, 7]
 
 
+@pytest.mark.slow
 def test_the_actor_does_not_see_the_critics_group(train):
     import onnxruntime
 
@@ -300,6 +301,7 @@ def test_a_librarys_simulator_resumes_with_new_episodes(train, warnings):
     assert "its open episodes start again" in warnings[0]
 
 
+@pytest.mark.slow
 def test_each_worker_makes_its_share(train):
     workers = ["runner=subprocess", "runner.workers=1", "runner.num_envs=2", "eval.episodes=2"]
     result = train(*SMALL, *workers, f"env.id={envs.__file__}:SameStep")

@@ -77,6 +77,7 @@ def wandb(tmp_path, monkeypatch):
         wandb.teardown()
 
 
+@pytest.mark.slow
 def test_wandb(wandb):
     points, origin = sweep_and_resume("logger=[jsonl,wandb]", "logger.wandb.mode=offline")
     records = [record for path in sorted(RUN.glob("wandb/offline-*/*.wandb")) for record in wandb_records(path)]

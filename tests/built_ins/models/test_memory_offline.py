@@ -19,6 +19,7 @@ def cue_dataset(path, *, discrete=False):
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.one_in(2)
 def test_a_clone_repeats_a_sign_that_it_no_longer_sees(tmp_path, model):
     data = cue_dataset(tmp_path / "cues.npz", discrete=True)
     result = train(tmp_path / "run", "algorithm=bc algorithm.lr=0.02 stop.updates=60", MODELS[model], SMALL, data)
@@ -28,9 +29,9 @@ def test_a_clone_repeats_a_sign_that_it_no_longer_sees(tmp_path, model):
         assert [policy.act(np.float32([x])) for x in (sign, 0, 0)] == [action] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "discrete"), list(zip(MODELS, [False, True, False], strict=True)))
 @pytest.mark.parametrize("algorithm", ["cql", "iql"])
-@pytest.mark.one_in(3)
 def test_critics_value_a_step_that_only_memory_can_place(tmp_path, model, algorithm, discrete):
     """Steps 1 and 2 look alike, and are worth 1.5 and 1. Without memory, the mean error would be about 0.15."""
     data = cue_dataset(tmp_path / "cues.npz", discrete=discrete)

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[3]
 PRESETS = sorted(path.stem for model in MODELS for path in ROOT.glob(f"conf/experiment/*_{model}_*.yaml"))
 
 
+@pytest.mark.slow
 def test_a_saved_policy_remembers_the_cue_until_it_is_reset(tmp_path):
     short = "+env.kwargs.delay=2 model.max_seq_len=4 model.width=16 algorithm.batch_size=64 algorithm.lr=5e-3"
     quick = "algorithm.learning_starts=200 algorithm.replay_ratio=0.25 stop.env_steps=1000"
@@ -30,6 +31,7 @@ def test_a_saved_policy_remembers_the_cue_until_it_is_reset(tmp_path):
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.one_in(3)
 def test_reset_clears_a_saved_policy(tmp_path, model):
     policy = rltrain.load_policy(train(tmp_path, MODELS[model], SMALL, env=lambda: Noise(continuous=True)).run_dir)
 
@@ -45,6 +47,7 @@ def test_reset_clears_a_saved_policy(tmp_path, model):
     assert (after_another_step != first).all()
 
 
+@pytest.mark.slow
 def test_attention_does_the_same_work_at_every_step_of_an_episode(tmp_path):
     module = record(tmp_path, "gtrxl", "ppo").module
     actor, inputs = Actor(module, 1, Accelerator(compile=False), None), []
@@ -72,6 +75,7 @@ class MaskedImages(Noise):
         return super().step(action)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "algorithm"), list(zip(MODELS, FROZEN, strict=True)))
 def test_memory_sits_over_images_with_action_masks(tmp_path, model, algorithm):
     overrides = "model.channels=[4] model.image_features=8 model.burn_in_len=2 model.prev_action=true"
@@ -105,6 +109,7 @@ class StopAtOnce(rltrain.Callback):
 
 
 @pytest.mark.parametrize("preset", [*PRESETS, "bench/ppo_lstm"])
+@pytest.mark.one_in(3)
 def test_presets_start(tmp_path, preset):
     if preset.startswith("ppo"):
         pytest.importorskip("popgym")

@@ -34,11 +34,12 @@ def assert_training_repeats_acting(recording):
                 assert_close(outputs[rows], torch.stack([acted[names[row]] for row in rows]), atol=1e-5, rtol=0)
 
 
+@pytest.mark.one_in(9)
 def test_training_repeats_acting_with_burn_in_and_previous_actions(recording):
     assert_training_repeats_acting(recording)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(
     ("algorithm", "overrides"),
@@ -58,6 +59,7 @@ def test_every_batch_has_one_shape(recording):
     assert shapes[0]["mask"] == (8, 4)
 
 
+@pytest.mark.one_in(2)
 def test_a_step_recorded_on_one_batch_is_right_for_another(recording):
     """Which is what compiling needs: no branch or shape depends on the data."""
     first, last = recording.batches[0], recording.batches[-1]
@@ -150,6 +152,7 @@ def toy_outputs(recording, key="obs"):
 
 @pytest.mark.parametrize("burn_in", [0, 1, 5])
 @pytest.mark.parametrize("fragment_length", [2, 4])
+@pytest.mark.one_in(3)
 def test_a_chunk_starts_from_the_state_before_it(tmp_path, burn_in, fragment_length):
     overrides = f"model.max_seq_len=2 model.burn_in_len={burn_in} runner.fragment_length={fragment_length}"
     recording = record(tmp_path, "toy", "ppo", overrides, "stop.env_steps=24", env=lambda: Script([1, 2, 3, 4, 9]))
@@ -167,6 +170,7 @@ def test_an_end_clears_the_state_of_its_own_env_only(tmp_path, algorithm):
 
 
 @pytest.mark.parametrize("memory_len", [3, 30])
+@pytest.mark.one_in(2)
 def test_replay_stores_one_step_of_attention_memory_in_a_row(tmp_path, memory_len):
     recording = record(tmp_path, "gtrxl", "dqn", f"model.memory_len={memory_len}")
     assert recording.batches[0]["state.q"].shape == (8, memory_len, 2 * 8 + 1)

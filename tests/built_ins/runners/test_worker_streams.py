@@ -47,6 +47,7 @@ def test_a_surplus_costs_the_fast_worker_its_oldest_fragments():
     assert backlog.totals == {"stale_steps": 0, "surplus_steps": 3, "policy_lag_max": 9}
 
 
+@pytest.mark.slow
 def test_nobody_waits_for_a_slow_worker_or_for_the_learner(runner, tmp_path, warnings):
     """Worker 1 is held twice: for 4 iterations, which the bound allows, and then for 10, which it does not."""
     log_probs, rows = [], []

@@ -13,6 +13,7 @@ def test_learns_cartpole(runner, tmp_path):
     assert result.metrics["policy_lag"] == 0
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_a_whole_one(runner, tmp_path):
     """With a memory model, soft horizons, statistics, an uneven split, and an env that uses the global generators."""
     overrides = [
@@ -34,6 +35,7 @@ def test_a_resumed_run_equals_a_whole_one(runner, tmp_path):
     assert max(fragment.columns["obs"][:, 0].max() for fragment in whole.fragments) == 12  # a horizon resets nothing
 
 
+@pytest.mark.slow
 def test_self_play(runner, tmp_path):
     watcher = Watcher()
     overrides = ["env=pettingzoo", f"env.id={ENVS}:Duel", "self_play.pool=2", "stop.env_steps=120"]
