@@ -30,13 +30,6 @@ class Clone(nn.Module):
     def forward(self, obs: Observations) -> Distribution:
         return self.head(self.network(obs), obs.action_mask)
 
-    def actions(self, obs: Observations, noise: Tensor | None) -> Any:
-        return self(obs).mode() if noise is None else self(obs).sample(noise)
-
-    def optimizer(self, config: CloningConfig, setup: AlgorithmSetup) -> Adam:
-        lr = setup.hyperparameter("lr", config.lr, config.lr_schedule)
-        return Adam(self.parameters(), lr=lr, max_grad_norm=config.max_grad_norm)
-
     def loss(self, batch: Batch, weights: Tensor) -> Loss:
         """-mean(weight * log pi(a|s))."""
         log_prob, mask = self(batch["obs"]).log_prob(batch["actions"]), batch["mask"]
@@ -51,13 +44,16 @@ class Cloner[Config: CloningConfig](Algorithm):
         self.config, self.setup = config, setup
         self.actor = Clone(setup)
         self.noise_width, self.updates_per_step = self.actor.head.noise_width, config.replay_ratio
-        self.step = setup.fuse(*self.phases(Phase("actor", self.actor_loss, [self.actor.optimizer(config, setup)])))
+        lr = setup.hyperparameter("lr", config.lr, config.lr_schedule)
+        optimizer = Adam(self.actor.parameters(), lr=lr, max_grad_norm=config.max_grad_norm)
+        self.step = setup.fuse(*self.phases(Phase("actor", self.actor_loss, [optimizer])))
 
     def phases(self, actor: Phase) -> list[Phase]:
         return [actor]
 
     def act(self, obs: Observations, noise: Tensor | None) -> dict[str, Any]:
-        return {"actions": self.actor.actions(obs, noise)}
+        policy = self.actor(obs)
+        return {"actions": policy.mode() if noise is None else policy.sample(noise)}
 
     def action_distribution(self, obs: Observations) -> Distribution:
         return self.actor(obs)
