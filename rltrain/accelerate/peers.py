@@ -140,8 +140,15 @@ class Peers:
             if was_done or (self.ended() and not work.is_completed()):
                 self.waiting = not was_done
                 raise self._lost()
-            if polls == _POLLS_BEFORE_ASKING:
+            if polls % _POLLS_BEFORE_ASKING == 0:
+                if self._has_error():  # one that fails in mid-call cannot close its connections
+                    raise self._lost()
                 self._check_in_step(name)
+
+    def _has_error(self) -> bool:
+        with contextlib.suppress(RuntimeError):  # the store may have gone with its host
+            return self._store.check(["error"])
+        return False
 
     def _check_in_step(self, name: str) -> None:
         """Learners that wait in unlike calls would wait for ever."""

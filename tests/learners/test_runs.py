@@ -219,10 +219,13 @@ def test_a_followers_errors_are_the_runs(train, tmp_path, forked):
         train(*SMALL.split(), env=lambda: Counter() if os.getpid() == trainer else 1 / 0)
 
 
-def test_learners_that_take_unlike_paths_are_told_so(train, forked, monkeypatch):
+@pytest.mark.parametrize("follower_is_late", [False, True])
+def test_learners_that_take_unlike_paths_are_told_so(train, forked, monkeypatch, follower_is_late):
     trainer, update = os.getpid(), rltrain.Algorithm.update
 
     def astray(algorithm, batch):
+        if (os.getpid() != trainer) == follower_is_late:
+            time.sleep(0.3)  # the one that asks last finds the fault
         if os.getpid() != trainer:
             Exchange.current.get().peers.mean(torch.ones(20_000))
         return update(algorithm, batch)
